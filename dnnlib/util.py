@@ -1,0 +1,80 @@
+"""Errors, objects by name, and files that appear whole or not at all."""
+
+import os
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+PARTIAL_SUFFIX = ".partial"
+
+
+class UserError(Exception):
+    """A fault in the input or the environment. Commands print it as one line, without a traceback."""
+
+    exit_code = 1
+
+
+class EasyDict(dict[str, Any]):
+    """A dict whose keys are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(name)
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+def get_obj_by_name(name: str) -> Any:
+    """Import `package.module.attribute`. The name must come from our code, never from a file."""
+    return pkgutil.resolve_name(name)
+
+
+def construct_class_by_name(*args: Any, class_name: str, **kwargs: Any) -> Any:
+    return get_obj_by_name(class_name)(*args, **kwargs)
+
+
+def cache_dir(*parts: str) -> Path:
+    """A folder under `FRUGAN_CACHE_DIR`, which defaults to `~/.cache/frugan`. It is not created."""
+    return Path(os.environ.get("FRUGAN_CACHE_DIR") or "~/.cache/frugan").expanduser().joinpath(*parts)
+
+
+@contextmanager
+def atomic_path(path: str | Path) -> Iterator[Path]:
+    """Yield a temporary path to write to. It replaces `path` once it is whole and on disk."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
+    try:
+        yield partial
+        _flush(partial)
+        partial.replace(path)
+        _flush(path.parent)
+    except OSError as error:
+        if error.errno is None or error.filename not in (None, str(partial), partial):
+            raise  # Not about this file.
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def format_time(seconds: float) -> str:
+    """The two or three leading units, as in `3m 07s` or `2d 04h 10m`."""
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    days, hour = divmod(hours, 24)
+    if days:
+        return f"{days}d {hour:02}h {minute:02}m"
+    if hours:
+        return f"{hour}h {minute:02}m {second:02}s"
+    return f"{minute}m {second:02}s" if minutes else f"{second}s"

@@ -1,0 +1,1 @@
+"""Scores for a generator or a folder of images."""

@@ -1,0 +1,1 @@
+"""PyTorch plumbing that knows nothing of any one network or method."""

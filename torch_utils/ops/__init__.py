@@ -1,0 +1,1 @@
+"""Resampling and activation operations, each differentiable any number of times."""

@@ -1,0 +1,1 @@
+"""Configuration, data, networks, losses and the training loop."""

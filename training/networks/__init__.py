@@ -1,0 +1,1 @@
+"""Generators and discriminators. Each keeps its constructor arguments in `init_kwargs`."""

@@ -1,0 +1,61 @@
+"""Network snapshots: G, D and G_ema with the arguments that rebuild them."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dnnlib import EasyDict, UserError, get_obj_by_name
+from torch_utils import persistence
+
+KIND = "Frugan network snapshot"
+FORMAT_VERSION = 1
+NETWORKS = ("G", "D", "G_ema")
+
+# A file names its networks by these keys, so it cannot make us import or call anything else.
+NETWORK_CLASSES = {
+    "stylegan2.Generator": "training.networks.stylegan2.Generator",
+    "stylegan2.Discriminator": "training.networks.stylegan2.Discriminator",
+    "fastgan.Generator": "training.networks.fastgan.Generator",
+    "projected.Discriminator": "training.networks.projected.Discriminator",
+}
+
+
+def network_kind(network: nn.Module) -> str:
+    path = f"{type(network).__module__}.{type(network).__name__}"
+    return next(kind for kind, known in NETWORK_CLASSES.items() if known == path)
+
+
+def build_network(kind: str, init_kwargs: Mapping[str, Any]) -> nn.Module:
+    if kind not in NETWORK_CLASSES:
+        raise UserError(f"unknown network type {kind!r}; Frugan has {', '.join(NETWORK_CLASSES)}")
+    return get_obj_by_name(NETWORK_CLASSES[kind])(**init_kwargs)
+
+
+def save_snapshot(path: Path, networks: Mapping[str, nn.Module], info: Mapping[str, Any]) -> None:
+    """`info` holds JSON values, such as `class_names`, `training_set_kwargs` and `kimg`."""
+    tensors = {
+        f"{name}.{key}": tensor
+        for name, network in networks.items()
+        for key, tensor in network.state_dict().items()
+    }
+    layout = {
+        name: {"kind": network_kind(network), "init_kwargs": network.init_kwargs}
+        for name, network in networks.items()
+    }
+    persistence.save(path, KIND, FORMAT_VERSION, tensors, {"networks": layout, "info": info})
+
+
+def load_snapshot(path: Path, names: Iterable[str] = NETWORKS) -> EasyDict:
+    """The entries of `info`, and the named networks: on the CPU, frozen and in evaluation mode."""
+    tensors, header = persistence.load(path, KIND, FORMAT_VERSION)
+    snapshot = EasyDict(header["info"])
+    for name in names:
+        network = build_network(**header["networks"][name])
+        prefix = f"{name}."
+        network.load_state_dict(
+            {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+        )
+        snapshot[name] = network.eval().requires_grad_(False)
+    return snapshot
