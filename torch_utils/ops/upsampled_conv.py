@@ -1,0 +1,38 @@
+"""Nearest-neighbour doubling followed by a 3×3 convolution, without forming the doubled image.
+
+Done directly, each input pixel costs 36 products per pair of channels. The two ways here cost 16 and 9.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# From this many input channels on, the products saved outweigh storing nine maps per output channel.
+WIDE = 512
+
+
+def upsampled_conv2d(x: Tensor, weight: Tensor) -> Tensor:
+    """[B, in, H, W] and [out, in, 3, 3] give [B, out, 2H, 2W]. Fastest when both are channels-last."""
+    return (mix_then_spread if x.shape[1] >= WIDE else summed_taps)(x, weight)
+
+
+def summed_taps(x: Tensor, weight: Tensor) -> Tensor:
+    """Neighbouring taps read the same pixel, so their sums form a 4×4 transposed convolution."""
+    kernel = weight.permute(1, 2, 3, 0).contiguous()
+    for axis in (1, 2):
+        before, centre, after = kernel.unbind(axis)
+        kernel = torch.stack([after, centre + after, before + centre, before], axis)
+    return F.conv_transpose2d(x, kernel.permute(0, 3, 1, 2), stride=2, padding=1)
+
+
+def mix_then_spread(x: Tensor, weight: Tensor) -> Tensor:
+    """Each tap mixes channels at the low resolution, in one matrix product; the results are then summed."""
+    taps = F.linear(x.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1).flatten(0, 2))
+    y = taps.unflatten(3, (-1, 3, 3)).transpose(3, 5).contiguous()  # [B, H, W, tap column, tap row, out]
+    for axis in (2, 1):
+        before, centre, after = y.unbind(3)
+        size, border = y.shape[axis], torch.zeros_like(centre.narrow(axis, 0, 1))
+        even = torch.cat([border, before.narrow(axis, 0, size - 1)], axis) + centre + after
+        odd = before + centre + torch.cat([after.narrow(axis, 1, size - 1), border], axis)
+        y = torch.stack([even, odd], axis + 1).flatten(axis, axis + 1)
+    return y.permute(0, 3, 1, 2)
