@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -40,6 +40,13 @@ def construct_class_by_name(*args: Any, class_name: str, **kwargs: Any) -> Any:
 def cache_dir(*parts: str) -> Path:
     """A folder under `FRUGAN_CACHE_DIR`, which defaults to `~/.cache/frugan`. It is not created."""
     return Path(os.environ.get("FRUGAN_CACHE_DIR") or "~/.cache/frugan").expanduser().joinpath(*parts)
+
+
+def open_url(url: str | Path) -> BinaryIO:
+    """Open a local file, or the cached download of a web address, for reading."""
+    from dnnlib.download import local_path  # Here, since it needs more than the standard library.
+
+    return local_path(url).open("rb")
 
 
 @contextmanager
