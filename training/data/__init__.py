@@ -1,0 +1,1 @@
+"""The parts of `training.dataset` and `dataset_tool.py`. None of them imports torch."""

@@ -1,0 +1,188 @@
+"""A folder or zip of images, as people have it, served as squares of one size."""
+
+import hashlib
+import io
+import statistics
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from dnnlib import UserError
+from training.data import survey
+from training.data.faults import explain, refuse_if_many, skipped_lines
+from training.data.files import open_files, printable
+from training.data.images import MODE_OF_CHANNELS, decode, open_image
+from training.data.labels import LABEL_FILE, Labels, NoLabels, read_labels
+from training.data.parallel import parallel_map
+from training.data.transforms import center_crop
+
+MIN_RESOLUTION = 4
+MAX_RESOLUTION = 8192
+MAX_DEFAULT_RESOLUTION = 1024
+
+Indices = Sequence[int] | np.ndarray
+
+
+class ImageFolderDataset:
+    """Images in the order of their names, followed by their mirror images if `xflip` is set.
+
+    `verify=True` decodes every image first and leaves out those that fail. `verify=False` reads a sample
+    of headers, which is enough for a dry run.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        resolution: int | None = None,
+        use_labels: bool = False,
+        max_size: int | None = None,
+        xflip: bool = False,
+        random_seed: int = 0,
+        num_channels: int | None = None,
+        verify: bool = True,
+    ) -> None:
+        if resolution is not None:
+            check_resolution(resolution)
+        if num_channels is not None and num_channels not in MODE_OF_CHANNELS:
+            raise UserError(f"images can have 1 or 3 channels, not {num_channels}")
+        self._files = open_files(path)
+        self.path = self._files.path
+        self.name = printable(self.path.resolve().name if self.path.is_dir() else self.path.stem)
+        self.xflip = xflip
+
+        self._facts, self._faults = (survey.inspect if verify else survey.glance)(self._files)
+        refuse_if_many(self._faults, len(self._facts) + len(self._faults), self.path)
+        self._names = [name for name in self._files.image_names if name not in self._faults]
+        self._chosen = _choose_subset(len(self._names), max_size, random_seed)
+
+        # Shape and classes come from the whole set, so that a subset trains the same networks.
+        sides = {side for facts in self._facts.values() for side in (facts.width, facts.height)}
+        self.native_resolution = sides.pop() if len(sides) == 1 else None
+        self.resolution = resolution or self._supported_resolution()
+        self.num_channels = num_channels or (1 if all(facts.grey for facts in self._facts.values()) else 3)
+        self._labels: Labels | None = read_labels(self._files, self._names) if use_labels else None
+        self.label_dim = self._labels.dim if self._labels else 0
+        self.class_names = self._labels.class_names if self._labels else []
+
+    @property
+    def num_originals(self) -> int:
+        """Image `num_originals + i` is the mirror image of image `i`."""
+        return len(self._chosen)
+
+    def __len__(self) -> int:
+        return self.num_originals * (2 if self.xflip else 1)
+
+    def image(self, index: int) -> np.ndarray:
+        """uint8 [C, H, W], as a read-only view. Safe to call from several threads."""
+        name = self._names[self._positions([index])[0]]
+        try:
+            image = decode(open_image(io.BytesIO(self._files.read(name))), self.num_channels)
+        except Exception as error:  # Decoders raise errors of every type on damaged files.
+            raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
+        pixels = np.atleast_3d(np.asarray(center_crop(image, (self.resolution, self.resolution))))
+        return (pixels[:, ::-1] if index >= self.num_originals else pixels).transpose(2, 0, 1)
+
+    def images(self, indices: Indices) -> np.ndarray:
+        """uint8 [n, C, H, W]."""
+        batch = np.empty((len(indices), self.num_channels, self.resolution, self.resolution), np.uint8)
+        for row, image in enumerate(parallel_map(self.image, map(int, indices))):
+            batch[row] = image
+        return batch
+
+    def labels(self, indices: Indices) -> np.ndarray:
+        """float32 [n, label_dim]; classes are one-hot."""
+        positions = self._positions(indices)
+        if self._labels is None:
+            return np.zeros((len(positions), 0), np.float32)
+        values = self._labels.values[positions]
+        return (values if values.ndim == 2 else values[:, None] == np.arange(self.label_dim)).astype(
+            np.float32
+        )
+
+    @cached_property
+    def content_hash(self) -> str:
+        """Equal for sets that serve the same files in the same way, wherever they lie, zipped or not."""
+        layout = (self.resolution, self.num_channels, self.label_dim, self.num_originals, len(self))
+        digest = hashlib.sha256(np.array(layout, "<i8").tobytes())
+        checksums = [self._checksum(self._names[position]) for position in self._chosen]
+        digest.update(np.array(checksums, "<u4").tobytes())
+        if self._labels:
+            digest.update(self._labels.values[self._chosen].astype("<f4").tobytes())
+        return digest.hexdigest()[:32]
+
+    def describe(self) -> list[str]:
+        """Lines for the start of the log."""
+        found = len(self._files.image_names)
+        lines = [f"Found {found:,} image{'s' * (found != 1)} in {printable(str(self.path))}"]
+        if (examined := len(self._facts) + len(self._faults)) < found:
+            lines[0] += f" (the headers of {examined} were read)"
+        if conversions := self._count_conversions():
+            lines.append("Converted: " + ", ".join(f"{n:,} {what}" for what, n in conversions.items()))
+        lines += skipped_lines(self._faults)
+        if others := [name for name in self._files.other_names if not name.endswith(LABEL_FILE)]:
+            more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
+            lines.append(f"Ignored, as not images: {', '.join(map(printable, others[:5]))}{more}")
+        lines += self._describe_labels()
+        shape = f"{self.resolution}x{self.resolution} {'grey' if self.num_channels == 1 else 'RGB'}"
+        mirrored = f", {len(self):,} with mirroring" if self.xflip else ""
+        return [*lines, f"Using {self.num_originals:,} of them at {shape}{mirrored}"]
+
+    def _positions(self, indices: Indices) -> np.ndarray:
+        """Where the images are among the readable ones."""
+        indices = np.asarray(indices, np.int64)
+        if ((indices < 0) | (indices >= len(self))).any():
+            raise IndexError(f"an index is outside the {len(self)} images of {self.name}")
+        return self._chosen[indices % self.num_originals]
+
+    def _checksum(self, name: str) -> int:
+        known = self._facts[name].checksum if name in self._facts else None
+        return self._files.checksum(name) if known is None else known
+
+    def _supported_resolution(self) -> int:
+        """The largest power of two at which at least half of the images need no enlarging."""
+        side = statistics.median_high(min(facts.width, facts.height) for facts in self._facts.values())
+        resolution = 1 << (side.bit_length() - 1)
+        largest = MAX_RESOLUTION if resolution == self.native_resolution else MAX_DEFAULT_RESOLUTION
+        return max(MIN_RESOLUTION, min(resolution, largest))
+
+    def _count_conversions(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for facts in self._facts.values():
+            side = min(facts.width, facts.height)
+            counts["cropped to a square"] += facts.width != facts.height
+            counts["shrunk (Lanczos)"] += side > self.resolution
+            counts["enlarged (Lanczos)"] += side < self.resolution
+            counts["from grey to RGB"] += facts.grey and self.num_channels == 3
+            counts["from colour to grey"] += not facts.grey and self.num_channels == 1
+            for conversion in facts.conversions:
+                counts[conversion] += 1
+        return +counts  # Without the zeros.
+
+    def _describe_labels(self) -> list[str]:
+        if self._labels:
+            return [f"Labels: {self._labels}"]
+        try:
+            return [f"Labels exist, use --cond=1 to train on them: {read_labels(self._files, self._names)}"]
+        except NoLabels:
+            return []
+        except UserError as error:
+            return [f"Labels are not in use, and --cond=1 would fail: {error}"]
+
+
+def check_resolution(resolution: int) -> None:
+    if not MIN_RESOLUTION <= resolution <= MAX_RESOLUTION or resolution.bit_count() != 1:
+        raise UserError(
+            f"the resolution must be a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}, not {resolution}"
+        )
+
+
+def _choose_subset(available: int, size: int | None, seed: int) -> np.ndarray:
+    """The images that NVIDIA's `--subset` picks with this seed, which published few-shot scores used."""
+    if size is None:
+        return np.arange(available)
+    if not 1 <= size <= available:
+        raise UserError(f"--subset={size} must be from 1 to {available}, the number of readable images")
+    return np.sort(np.random.RandomState(seed % 2**32).permutation(available)[:size])
