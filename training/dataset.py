@@ -1,7 +1,6 @@
 """A folder or zip of images, as people have it, served as squares of one size."""
 
 import hashlib
-import io
 import statistics
 from collections import Counter
 from collections.abc import Sequence
@@ -17,10 +16,14 @@ from training.data.files import open_files, printable
 from training.data.images import MODE_OF_CHANNELS, decode, open_image
 from training.data.labels import LABEL_FILE, Labels, NoLabels, read_labels
 from training.data.parallel import parallel_map
-from training.data.transforms import center_crop
+from training.data.transforms import (
+    MAX_RESOLUTION,
+    MIN_RESOLUTION,
+    RESOLUTION_RULE,
+    center_crop,
+    is_resolution,
+)
 
-MIN_RESOLUTION = 4
-MAX_RESOLUTION = 8192
 MAX_DEFAULT_RESOLUTION = 1024
 
 Indices = Sequence[int] | np.ndarray
@@ -44,8 +47,8 @@ class ImageFolderDataset:
         num_channels: int | None = None,
         verify: bool = True,
     ) -> None:
-        if resolution is not None:
-            check_resolution(resolution)
+        if resolution is not None and not is_resolution(resolution):
+            raise UserError(f"--resolution={resolution} is not {RESOLUTION_RULE}")
         if num_channels is not None and num_channels not in MODE_OF_CHANNELS:
             raise UserError(f"images can have 1 or 3 channels, not {num_channels}")
         self._files = open_files(path)
@@ -79,7 +82,7 @@ class ImageFolderDataset:
         """uint8 [C, H, W], as a read-only view. Safe to call from several threads."""
         name = self._names[self._positions([index])[0]]
         try:
-            image = decode(open_image(io.BytesIO(self._files.read(name))), self.num_channels)
+            image = decode(open_image(self._files.read(name)), self.num_channels)
         except Exception as error:  # Decoders raise errors of every type on damaged files.
             raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
         pixels = np.atleast_3d(np.asarray(center_crop(image, (self.resolution, self.resolution))))
@@ -170,13 +173,6 @@ class ImageFolderDataset:
             return []
         except UserError as error:
             return [f"Labels are not in use, and --cond=1 would fail: {error}"]
-
-
-def check_resolution(resolution: int) -> None:
-    if not MIN_RESOLUTION <= resolution <= MAX_RESOLUTION or resolution.bit_count() != 1:
-        raise UserError(
-            f"the resolution must be a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}, not {resolution}"
-        )
 
 
 def _choose_subset(available: int, size: int | None, seed: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From the bytes of an image file to upright 8-bit grey or RGB pixels."""
 
+import io
 import warnings
 from typing import IO
 
@@ -26,11 +27,11 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
-def open_image(file: IO[bytes]) -> Image.Image:
+def open_image(file: bytes | IO[bytes]) -> Image.Image:
     """Read the header only."""
     limit = f"past the limit of {MAX_PIXELS // 10**6} megapixels"
     try:
-        image = Image.open(file, formats=FORMATS)
+        image = Image.open(io.BytesIO(file) if isinstance(file, bytes) else file, formats=FORMATS)
     except Image.DecompressionBombError:
         raise ValueError(limit) from None
     except Image.UnidentifiedImageError:

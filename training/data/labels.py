@@ -1,10 +1,10 @@
 """Labels from `dataset.json`, or else from sub-folders."""
 
 import json
-import os
 import re
 import unicodedata
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -46,8 +46,8 @@ class NoLabels(UserError):
 def read_labels(files: Files, names: list[str]) -> Labels:
     """The labels of the named images, in their order."""
     # Zipping a folder wraps its contents in one more level, so start from the folder that holds all images.
-    common = os.path.commonprefix(names)
-    top = common[: common.rfind("/") + 1]
+    folders = zip(min(names).split("/")[:-1], max(names).split("/")[:-1], strict=False)
+    top = "".join(f"{first}/" for first, _ in takewhile(lambda pair: pair[0] == pair[1], folders))
     for other in sorted(files.other_names, key=len):
         prefix = other.removesuffix(LABEL_FILE)
         if other.rpartition("/")[2] == LABEL_FILE and top.startswith(prefix):

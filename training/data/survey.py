@@ -1,7 +1,6 @@
 """What each image of a set is, and whether it can be read. A large set's survey is kept in the cache."""
 
 import hashlib
-import io
 import json
 import zlib
 from collections.abc import Callable
@@ -113,7 +112,7 @@ def _read_header(files: Files, name: str) -> ImageFacts:
 
 def _read_whole(files: Files, name: str) -> ImageFacts:
     data = files.read(name)
-    image = open_image(io.BytesIO(data))
+    image = open_image(data)
     facts = _header_facts(image, zlib.crc32(data))
     image.draft(None, (1, 1))  # A JPEG is parsed to its end, but rendered at an eighth of its size.
     decode(image, channels=1 if facts.grey else 3)

@@ -4,7 +4,15 @@ from PIL import Image
 
 FILTERS = {"lanczos": Image.Resampling.LANCZOS, "box": Image.Resampling.BOX}
 
+MIN_RESOLUTION = 4
+MAX_RESOLUTION = 8192
+RESOLUTION_RULE = f"a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}"
+
 Size = tuple[int, int]  # Width, height.
+
+
+def is_resolution(side: int) -> bool:
+    return MIN_RESOLUTION <= side <= MAX_RESOLUTION and side.bit_count() == 1
 
 
 def stretch(image: Image.Image, size: Size, resize_filter: str = "lanczos") -> Image.Image:

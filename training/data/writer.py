@@ -1,0 +1,102 @@
+"""NVIDIA's dataset format: numbered, uncompressed PNGs and `dataset.json`, in a zip or a folder."""
+
+import json
+import re
+import shutil
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from dnnlib import UserError, atomic_path
+from dnnlib.util import PARTIAL_SUFFIX
+from training.data.labels import LABEL_FILE, Labels
+
+OUTPUT_NAME = re.compile(rf"\d{{5}}/img\d{{8,}}\.png|{re.escape(LABEL_FILE)}")
+PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+PNG_COLOUR_TYPES = {"L": 0, "RGB": 2}
+
+Write = Callable[[str, bytes], None]
+
+
+def image_name(number: int) -> str:
+    return f"{number // 1000:05}/img{number:08}.png"
+
+
+def label_file(numbers: list[int], labels: Labels | None) -> bytes:
+    pairs = labels and list(zip(map(image_name, numbers), labels.values[numbers].tolist(), strict=True))
+    names = {"class_names": labels.class_names} if labels and labels.class_names else {}
+    return json.dumps({"labels": pairs, **names}).encode()
+
+
+def uncompressed_png(image: Image.Image) -> bytes:
+    """Pillow would search for the best filter of each row, which is slow and gains nothing here."""
+    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, -1)
+    rows = np.zeros((image.height, 1 + pixels.shape[1]), np.uint8)  # Each starts with 0, for "no filter".
+    rows[:, 1:] = pixels
+    header = struct.pack(">2I5B", *image.size, 8, PNG_COLOUR_TYPES[image.mode], 0, 0, 0)
+    parts = [PNG_SIGNATURE]
+    for kind, body in (b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 0)), (b"IEND", b""):
+        parts += [len(body).to_bytes(4), kind, body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)]
+    return b"".join(parts)
+
+
+@contextmanager
+def open_destination(path: Path) -> Iterator[Write]:
+    """Nothing appears at `path` unless the block ends without an error."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _zip(path) if path.suffix.lower() == ".zip" else _folder(path) as write:
+            yield write
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}") from error
+
+
+@contextmanager
+def _zip(path: Path) -> Iterator[Write]:
+    if path.exists() and not _is_own_output(path):
+        raise UserError(f"{path} exists and is not an output of this tool; remove it, or give another --dest")
+    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+
+        def write(name: str, data: bytes) -> None:
+            member = zipfile.ZipInfo(name)  # Has a fixed date, so equal inputs give equal archives.
+            member.external_attr = 0o644 << 16
+            archive.writestr(member, data)
+
+        yield write
+
+
+def _is_own_output(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return all(map(OUTPUT_NAME.fullmatch, archive.namelist()))
+    return path.stat().st_size == 0
+
+
+@contextmanager
+def _folder(path: Path) -> Iterator[Write]:
+    # Inside the folder, which may be a mount point. The name is hidden, so no reader takes it for data.
+    staging = path / f".images{PARTIAL_SUFFIX}"
+    existed = path.exists()
+    if existed and (not path.is_dir() or any(entry != staging for entry in path.iterdir())):
+        raise UserError(f"{path} is in the way: --dest must be a new or empty folder, or end in .zip")
+    if staging.exists():
+        raise UserError(f"{staging} is from a conversion that is running or was killed; remove it to go on")
+
+    def write(name: str, data: bytes) -> None:
+        (staging / name).parent.mkdir(exist_ok=True)
+        (staging / name).write_bytes(data)
+
+    staging.mkdir(parents=True)
+    try:
+        yield write
+        for entry in list(staging.iterdir()):
+            entry.rename(path / entry.name)
+    finally:
+        shutil.rmtree(staging)
+        if not existed and not any(path.iterdir()):
+            path.rmdir()
