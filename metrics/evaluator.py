@@ -1,0 +1,252 @@
+"""Computes any set of metrics from one pass over the samples and one of each detector."""
+
+import copy
+import os
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dnnlib import UserError
+from metrics import memorization
+from metrics.detectors import find_detector
+from metrics.features import Extractor, Request
+from metrics.frechet_distance import fit_gaussian, frechet_distance
+from metrics.inception_score import inception_score
+from metrics.kernel_distance import kernel_distance
+from metrics.perceptual_path_length import check_path_length, perceptual_path_length
+from metrics.precision_recall import precision_recall
+from metrics.ranks import on_first_rank
+from metrics.registry import Metric, check_names
+from metrics.results import Scores, append_line, result_line
+from metrics.samples import GeneratedImages, Images, ImageSet, RealImages, ShuffledImages
+
+BATCH_SIZE = 32
+
+Line = dict[str, Any]
+
+
+def prefetch(names: Sequence[str], dinov2: str = "large") -> list[Path]:
+    """Download and verify every weights file that the metrics need, and return their paths."""
+    detectors = dict.fromkeys(find_detector(metric.detector, dinov2) for metric in check_names(names))
+    return list(dict.fromkeys(path for detector in detectors for path in detector.fetch()))
+
+
+class Evaluator:
+    """The constructor makes every check that it can, and calls no collective. All ranks then evaluate."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        reference: ImageSet | None,
+        device: torch.device,
+        *,
+        image_shape: Sequence[int],  # [C, H, W] of what will be scored.
+        num_gen: int | None = None,
+        dinov2: str = "large",
+        seed: int = 0,
+        repeats: int = 1,
+        mirror: bool = False,  # Whether training mirrored its images, for the metrics that follow it.
+        has_mapping: bool = True,  # False for FastGAN, which has no path length.
+        available: int | None = None,  # The size of a folder that will be scored.
+        batch_size: int = BATCH_SIZE,
+        verbose: bool = True,
+    ) -> None:
+        self.metrics = check_names(names)
+        self.reference, self.device, self.mirror, self.verbose = reference, device, mirror, verbose
+        self.image_shape, self.seeds = tuple(image_shape), range(seed, seed + repeats)
+        self.detectors = {metric: find_detector(metric.detector, dinov2) for metric in self.metrics}
+        self.counts = {
+            metric: num_gen or min(metric.num_gen, available or metric.num_gen) for metric in self.metrics
+        }
+        if num_gen and available and num_gen > available:
+            raise UserError(f"--num-gen={num_gen} is more than the {available} generated images")
+        self._check(None, has_mapping)
+        self.extractor = Extractor(self.detectors.values(), device, batch_size, verbose)
+
+    def evaluate(
+        self,
+        G: Any,
+        *,
+        run_dir: str | Path | None = None,
+        snapshot: str | Path | None = None,
+        labels_from: ImageSet | None = None,
+    ) -> list[Line]:
+        """Score a generator on `device`. Returns one line for each metric, and records them in `run_dir`.
+
+        `labels_from` is the training set. It gives the labels when the reference has none, and
+        `memorization` compares with it, since a generator can only copy what it has seen.
+        """
+        self._check(labels_from, hasattr(G, "mapping"))
+        labels = self.label_source(G.c_dim, labels_from)
+        folder = None if run_dir is None else Path(run_dir)
+        if folder and snapshot and Path(snapshot).exists():
+            snapshot = os.path.relpath(snapshot, folder)
+        picture = folder / f"memorization-{Path(snapshot or 'latest').stem}.png" if folder else None
+        samples = partial(GeneratedImages, copy.deepcopy(G).eval(), labels, device=self.device)
+        lines = self.score(samples, str(snapshot) if snapshot else None, labels_from, picture)
+        if folder:
+            for line in lines:
+                on_first_rank(partial(append_line, folder, line))
+        return lines
+
+    def evaluate_images(self, images: ImageSet, picture: Path | None = None) -> list[Line]:
+        """Score a set of images in place of a generator. The constructor needs its size as `available`."""
+        origin = {"generated": images.name, "generated_hash": images.content_hash}
+        return [line | origin for line in self.score(partial(ShuffledImages, images), picture=picture)]
+
+    def label_source(self, c_dim: int, training_set: ImageSet | None) -> ImageSet | None:
+        if not c_dim:
+            return None
+        for image_set in (self.reference, training_set):
+            if image_set is not None and image_set.label_dim == c_dim:
+                return image_set
+        raise UserError(f"the generator takes {c_dim} label values; --data must name a set with such labels")
+
+    @torch.no_grad()
+    def score(
+        self,
+        samples: Callable[[int], Images],  # The images for a seed.
+        snapshot: str | None = None,
+        training_set: ImageSet | None = None,
+        picture: Path | None = None,  # Where `memorization` draws its closest pairs.
+    ) -> list[Line]:
+        start = time.monotonic()
+        real_sets = {metric: self._real_set(metric, training_set) for metric in self.metrics}
+        repeats: dict[Metric, list[Scores]] = {metric: [] for metric in self.metrics}
+        with _full_float32():
+            reals = self._real_features(real_sets)
+            for seed in self.seeds:
+                images = samples(seed)
+                requests = self._sample_requests()
+                features = self.extractor.extract(images, requests.values(), "Samples")
+                for metric in self.metrics:
+                    if metric.family == "path_length":
+                        scores = self._path_length(metric, images)
+                    elif metric.family == "memorization":
+                        pair = (features[requests[metric]].to(self.device), reals[metric].to(self.device))
+                        shown = picture if seed == self.seeds[0] else None
+                        scores = self._memorization(*pair, images, real_sets[metric], shown)
+                    else:
+                        scores = self._compare(metric, features[requests[metric]], reals.get(metric), seed)
+                    repeats[metric].append({f"{metric.name}_{k}".rstrip("_"): v for k, v in scores.items()})
+        seconds = time.monotonic() - start
+        # Made on one rank, so that even the times agree.
+        return on_first_rank(
+            lambda: [
+                result_line(metric.name, each, seconds, snapshot, self._protocol(metric, real_sets[metric]))
+                for metric, each in repeats.items()
+            ]
+        )
+
+    def _check(self, training_set: ImageSet | None, has_mapping: bool) -> None:
+        channels, resolution, _ = self.image_shape
+        for metric in self.metrics:
+            if metric.family == "path_length":
+                check_path_length(metric, resolution, has_mapping)
+            reals = self._real_set(metric, training_set)
+            if reals is None and metric.needs_reference:
+                raise UserError(f"{metric.name} needs a reference set; name one with --data")
+            metric.check_counts(self.counts[metric], 0 if reals is None else reals.num_originals)
+            if reals is not None and (reals.num_channels, reals.resolution) != (channels, resolution):
+                raise UserError(
+                    f"the reference {reals.name} is {_describe(reals.num_channels, reals.resolution)}, "
+                    f"but the generated images are {_describe(channels, resolution)}"
+                )
+
+    def _real_set(self, metric: Metric, training_set: ImageSet | None) -> ImageSet | None:
+        if metric.family == "memorization" and training_set is not None:
+            return training_set
+        return self.reference if metric.needs_reference else None
+
+    def _real_count(self, metric: Metric, reals: ImageSet) -> int:
+        mirrored = metric.family == "memorization" or (metric.follows_mirror and self.mirror)
+        count = reals.num_originals * (2 if mirrored else 1)
+        return min(count, metric.max_real or count)
+
+    def _real_features(self, real_sets: Mapping[Metric, ImageSet | None]) -> dict[Metric, Tensor]:
+        """One pass for each distinct set."""
+        passes: dict[str, tuple[ImageSet, dict[Metric, Request]]] = {}
+        for metric, reals in real_sets.items():
+            if reals is not None:
+                _, requests = passes.setdefault(reals.content_hash, (reals, {}))
+                count = self._real_count(metric, reals)
+                requests[metric] = Request(self.detectors[metric], count, fit_only=metric.family == "frechet")
+        features = {}
+        for reals, requests in passes.values():
+            extracted = self.extractor.extract_reals(reals, requests.values())
+            features.update({metric: extracted[request] for metric, request in requests.items()})
+        return features
+
+    def _sample_requests(self) -> dict[Metric, Request]:
+        return {
+            metric: Request(
+                self.detectors[metric], count, "logits" if metric.family == "inception_score" else "features"
+            )
+            for metric, count in self.counts.items()
+            if metric.family != "path_length"
+        }
+
+    def _compare(self, metric: Metric, fakes: Tensor, reals: Tensor | None, seed: int) -> Scores:
+        """The scores, by the suffix of their names."""
+        if reals is None:
+            return on_first_rank(partial(inception_score, fakes))
+        if metric.family == "frechet":
+            return {"": on_first_rank(lambda: frechet_distance(fit_gaussian(fakes), reals))}
+        if metric.family == "kernel":
+            return {"": on_first_rank(partial(kernel_distance, fakes, reals, seed, self.device))}
+        return precision_recall(fakes.to(self.device), reals.to(self.device), self.verbose)
+
+    def _memorization(
+        self, fakes: Tensor, reals: Tensor, images: Images, real_set: ImageSet | None, picture: Path | None
+    ) -> Scores:
+        matches = memorization.match(fakes, reals, self.verbose)
+        if picture and real_set is not None:
+            on_first_rank(
+                partial(memorization.save_closest_pairs, picture, matches, images, RealImages(real_set))
+            )
+        return matches.scores()
+
+    def _path_length(self, metric: Metric, images: Images) -> Scores:
+        assert isinstance(images, GeneratedImages) and metric.path  # A folder has no mapping.
+        with self.extractor.on_device([self.detectors[metric]]) as networks:
+            (lpips,) = networks.values()
+            return {"": perceptual_path_length(images, lpips, metric.path, self.counts[metric], self.verbose)}
+
+    def _protocol(self, metric: Metric, reals: ImageSet | None) -> dict[str, Any]:
+        """All that must be equal for two scores to be comparable."""
+        detector = self.detectors[metric]
+        return {
+            "detector": detector.name,
+            "detector_sha256": detector.checksum,
+            "resize": detector.resize,
+            "resolution": self.image_shape[1],
+            "num_gen": self.counts[metric],
+            "num_real": 0 if reals is None else self._real_count(metric, reals),
+            "reference": None if reals is None else reals.name,
+            "reference_hash": None if reals is None else reals.content_hash,
+            "reference_resized": reals is not None and reals.native_resolution != reals.resolution,
+            "seed": self.seeds[0],
+            "repeats": len(self.seeds),
+        }
+
+
+def _describe(channels: int, resolution: int) -> str:
+    return f"{resolution}x{resolution} with {channels} channel{'s' * (channels != 1)}"
+
+
+@contextmanager
+def _full_float32() -> Iterator[None]:
+    """TensorFloat-32 keeps 10 bits, which would shift features and drown a path length's step of 10⁻⁴."""
+    backends = torch.backends
+    before = backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32
+    backends.cudnn.allow_tf32 = backends.cuda.matmul.allow_tf32 = False
+    try:
+        yield
+    finally:
+        backends.cudnn.allow_tf32, backends.cuda.matmul.allow_tf32 = before

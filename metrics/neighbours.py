@@ -1,0 +1,49 @@
+"""Distances between two sets of features, in blocks, so that no n × n matrix is ever held."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from metrics.ranks import in_blocks
+
+ROW_BLOCK = 1024
+COLUMN_BLOCK = 8192
+
+
+def squared_distances(rows: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Yield each block of `points` as a slice, with the float32 distances² [rows, block] to it."""
+    rows = rows.float()
+    row_norms = rows.square().sum(1, keepdim=True)
+    for start in range(0, len(points), COLUMN_BLOCK):
+        columns = slice(start, start + COLUMN_BLOCK)
+        block = points[columns].float()
+        distances = row_norms + torch.linalg.vecdot(block, block)
+        yield columns, distances.addmm_(rows, block.T, alpha=-2).clamp_(min=0)
+
+
+def nearest(
+    probes: Tensor, points: Tensor, count: int, verbose: bool = False, beyond: float = 0
+) -> tuple[Tensor, Tensor]:
+    """The distances² and indices [probes, count] of each probe's nearest points, in order, on the CPU.
+
+    Points nearer than `beyond` are passed over, and count as infinitely far.
+    """
+    search = partial(_nearest_in_block, probes, points, count, beyond)
+    distances, indices = zip(*in_blocks(search, len(probes), ROW_BLOCK, "Neighbours", verbose), strict=True)
+    return torch.cat(distances), torch.cat(indices)
+
+
+def _nearest_in_block(
+    probes: Tensor, points: Tensor, count: int, beyond: float, rows: range
+) -> tuple[Tensor, Tensor]:
+    distances, indices = [], []
+    for columns, block in squared_distances(probes[rows.start : rows.stop], points):
+        if beyond:
+            block.masked_fill_(block < beyond**2, torch.inf)
+        best = block.topk(min(count, block.shape[1]), largest=False)
+        distances.append(best.values)
+        indices.append(best.indices + columns.start)
+    best = torch.cat(distances, dim=1).topk(count, largest=False)
+    return best.values.cpu(), torch.cat(indices, dim=1).gather(1, best.indices).cpu()
