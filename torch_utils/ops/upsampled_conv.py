@@ -1,28 +1,27 @@
 """Nearest-neighbour doubling followed by a 3×3 convolution, without forming the doubled image.
 
-Done directly, each input pixel costs 36 products per pair of channels. The two ways here cost 16 and 9.
+Done directly, each input pixel costs 36 products per pair of channels. Both ways here cost 9.
 """
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# From this many input channels on, the products saved outweigh storing nine maps per output channel.
+from torch_utils.ops.patch_conv import convolve
+
+# From this many input channels on, rearranging the weights costs more than storing nine small maps.
 WIDE = 512
 
 
 def upsampled_conv2d(x: Tensor, weight: Tensor) -> Tensor:
     """[B, in, H, W] and [out, in, 3, 3] give [B, out, 2H, 2W]. Fastest when both are channels-last."""
-    return (mix_then_spread if x.shape[1] >= WIDE else summed_taps)(x, weight)
+    return (mix_then_spread if x.shape[1] >= WIDE else spread_then_blur)(x, weight)
 
 
-def summed_taps(x: Tensor, weight: Tensor) -> Tensor:
-    """Neighbouring taps read the same pixel, so their sums form a 4×4 transposed convolution."""
-    kernel = weight.permute(1, 2, 3, 0).contiguous()
-    for axis in (1, 2):
-        before, centre, after = kernel.unbind(axis)
-        kernel = torch.stack([after, centre + after, before + centre, before], axis)
-    return F.conv_transpose2d(x, kernel.permute(0, 3, 1, 2), stride=2, padding=1)
+def spread_then_blur(x: Tensor, weight: Tensor) -> Tensor:
+    """Doubling inserts zeros and sums 2×2 windows. Convolutions commute, so the sum can come last."""
+    kernel = (4 * weight).flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
+    return F.avg_pool2d(convolve(x, kernel, stride=2, padding=0, transposed=True), 2, stride=1)
 
 
 def mix_then_spread(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,0 +1,59 @@
+"""Compile a module whose forward pass takes gradients itself."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from dnnlib import cache_dir
+
+INDUCTOR_OPTIONS: dict[str, Any] = {
+    "fallback_random": True,  # Eager's random stream, so that the two can be compared number for number.
+    "size_asserts": False,
+}
+
+
+def use_lasting_cache() -> None:
+    """Keep compiled code between runs. PyTorch's default is under /tmp, which clusters wipe."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))
+
+
+def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+    """A function that does what `module(*inputs)` does, for inputs like `example`.
+
+    `torch.compile` cannot differentiate a compiled backward pass, which R1 and path length need. So
+    the forward and backward passes are traced into one flat graph, which is compiled as inference.
+    The module's tensors are inputs of that graph: update them in place, and never replace them.
+    """
+    state = dict(module.named_parameters()) | dict(module.named_buffers())
+    tensors = [tensor.detach() for tensor in state.values()]
+
+    def flat(*inputs: Tensor) -> Sequence[Tensor]:
+        swapped = dict(zip(state, inputs, strict=False))
+        return torch.func.functional_call(module, swapped, inputs[len(state) :])
+
+    graph = make_fx(flat, tracing_mode="fake")(*tensors, *example)
+    graph.graph.eliminate_dead_code()
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])  # Autograd leaves hundreds, and each costs compile time.
+        graph.graph.erase_node(node)
+    graph.recompile()
+
+    from torch._inductor import standalone_compile
+
+    with torch.no_grad():
+        compiled = standalone_compile(
+            graph,
+            [*tensors, *example],
+            dynamic_shapes="from_example_inputs",
+            options={"config_patches": INDUCTOR_OPTIONS},
+        )
+
+    @torch.no_grad()
+    def call(*inputs: Tensor) -> Sequence[Tensor]:
+        return compiled(*tensors, *inputs)
+
+    return call
