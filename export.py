@@ -1,0 +1,38 @@
+"""Export a model for other programs."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dnnlib.cli import Command
+from inference import options
+
+
+@click.command(cls=Command)
+@options.network
+@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="File to write.")
+@click.option(
+    "--format",
+    "file_format",
+    type=click.Choice(["pkl", "onnx"]),
+    help="pkl: StyleGAN2's networks for NVIDIA's code. onnx: any generator.  [default: the suffix of --out]",
+)
+@options.truncation
+@options.noise_mode
+def main(**flags: Any) -> None:
+    """Export a model, and check that the file gives the same pictures.
+
+    An ONNX file has --trunc and --noise-mode built in.
+
+    \b
+    python export.py --network=runs/00000-photos --out=model.pkl
+    python export.py --network=runs/00000-photos --out=model.onnx --trunc=0.7
+    """
+    from inference.exporting import export
+
+    export(**flags)
+
+
+if __name__ == "__main__":
+    main()

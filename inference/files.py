@@ -1,0 +1,91 @@
+"""Write pictures, sheets of pictures and videos."""
+
+import subprocess
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+import imageio_ffmpeg
+import numpy as np
+from PIL import Image
+
+from dnnlib import UserError, atomic_path
+
+MAX_GRID_PIXELS = 2**28
+WRITER_THREADS = 8  # They wait for the disk much of the time.
+PNG_EFFORT = 1  # zlib's default of 6 takes several times as long on photographs, for a tenth fewer bytes.
+
+FFMPEG_PIXELS = {1: "gray", 3: "rgb24", 4: "rgba"}
+FFMPEG_OUTPUTS = {
+    # Players guess the colour matrix from the size unless the file states it.
+    ".mp4": "-vf scale=out_color_matrix=bt709:out_range=tv -colorspace bt709 -pix_fmt yuv420p "
+    "-c:v libx264 -crf 15 -movflags +faststart -f mp4",
+    # With a palette for each frame, ffmpeg need not hold the whole video in memory.
+    ".gif": "-vf split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1 -loop 0 -f gif",
+}
+
+
+def make_folder(path: Path) -> None:
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot create the folder {path}: {error.strerror}") from error
+
+
+def save_picture(path: Path, picture: np.ndarray) -> None:
+    """uint8 [H, W, C] as a PNG, which is grey if C is 1."""
+    image = Image.fromarray(picture[:, :, 0] if picture.shape[2] == 1 else picture)
+    with atomic_path(path) as partial:
+        image.save(partial, "PNG", compress_level=PNG_EFFORT)
+
+
+def save_pictures(pictures: Iterable[tuple[Path, np.ndarray]]) -> None:
+    """Encode and write in the background, while the next pictures are computed."""
+    pending: deque[Future[None]] = deque()
+    with ThreadPoolExecutor(WRITER_THREADS) as pool:
+        for path, picture in pictures:
+            pending.append(pool.submit(save_picture, path, picture))
+            if len(pending) > 8 * WRITER_THREADS:
+                pending.popleft().result()
+        for write in pending:
+            write.result()
+
+
+def empty_grid(rows: int, columns: int, size: int, channels: int) -> np.ndarray:
+    """Black, and [rows, size, columns, size, C], so that `grid[row, :, column]` is a picture."""
+    if rows * columns * size**2 > MAX_GRID_PIXELS:
+        raise UserError(
+            f"a grid of {rows}×{columns} pictures is too large: at most {MAX_GRID_PIXELS // size**2:,} "
+            f"of {size} pixels fit"
+        )
+    return np.zeros((rows, size, columns, size, channels), np.uint8)
+
+
+def save_grid(path: Path, grid: np.ndarray) -> None:
+    rows, size, columns, _, channels = grid.shape
+    save_picture(path, grid.reshape(rows * size, columns * size, channels))
+
+
+def save_video(path: Path, frames: Iterable[np.ndarray], fps: int) -> None:
+    """uint8 [H, W, C] frames as an MP4 or a looping GIF, by the suffix of `path`."""
+    frames = iter(frames)
+    first = next(frames)
+    height, width, channels = first.shape
+    source = f"-f rawvideo -pix_fmt {FFMPEG_PIXELS[channels]} -s {width}x{height} -r {fps} -i -"
+    arguments = f"-v error {source} {FFMPEG_OUTPUTS[path.suffix.lower()]}".split()
+    with atomic_path(path) as partial:
+        # Not imageio_ffmpeg.write_frames, which ignores a failure while the file is finished.
+        command = [imageio_ffmpeg.get_ffmpeg_exe(), *arguments, f"file:{partial}"]
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as ffmpeg:
+            assert ffmpeg.stdin is not None
+            with suppress(BrokenPipeError):  # ffmpeg gave up, and says why below.
+                for frame in chain([first], frames):
+                    ffmpeg.stdin.write(frame.tobytes())
+            complaint = ffmpeg.communicate()[1].decode(errors="replace").strip()
+        if ffmpeg.returncode:
+            raise UserError(
+                f"cannot write {path}: {complaint.splitlines()[-1] if complaint else 'ffmpeg stopped'}"
+            )

@@ -1,0 +1,72 @@
+"""Command-line options that several commands share. Nothing here imports torch."""
+
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+MAX_NUMBERS = 1_000_000
+SEED_LIMIT = 2**32  # NumPy's.
+
+
+class NumberList(click.ParamType):
+    """`1,5,10-12` as a tuple of integers."""
+
+    name = "list"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> tuple[int, ...]:
+        numbers: list[int] = []
+        for part in value.split(","):
+            match = re.fullmatch(r"\s*([0-9]{1,20})(?:-([0-9]{1,20}))?\s*", part)
+            if match is None:
+                self.fail(f"{part!r} is not a number or a range, as in 1,5,10-12", param, ctx)
+            first, last = int(match[1]), int(match[2] or match[1])
+            if not first <= last < SEED_LIMIT:
+                self.fail(f"{part!r} must run upwards and stay below {SEED_LIMIT}", param, ctx)
+            if len(numbers) + last - first >= MAX_NUMBERS:
+                self.fail(f"at most {MAX_NUMBERS:,} numbers fit in one call", param, ctx)
+            numbers.extend(range(first, last + 1))
+        return tuple(numbers)
+
+
+def finite(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter("it must be a finite number")
+    return value
+
+
+network = click.option(
+    "--network", required=True, help="Snapshot, run folder, NVIDIA .pkl, URL or short name such as ffhq256."
+)
+outdir = click.option(
+    "--outdir",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Folder for the results.",
+)
+truncation = click.option(
+    "--trunc",
+    "truncation_psi",
+    default=1.0,
+    callback=finite,
+    show_default=True,
+    help="Truncation ψ: below 1, pictures are more typical and less varied.",
+)
+class_name = click.option("--class", "class_name", metavar="CLASS", help="Class, by name or by index.")
+noise_mode = click.option(
+    "--noise-mode",
+    type=click.Choice(["const", "random", "none"]),
+    default="const",
+    show_default=True,
+    help="Per-pixel noise: the model's stored maps, new ones for each picture, or none.",
+)
+device = click.option(
+    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
+)
+batch = click.option(
+    "--batch", type=click.IntRange(1, 4096), help="Pictures computed at once.  [default: suits the model]"
+)

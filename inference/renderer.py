@@ -1,0 +1,147 @@
+"""Seeds to latent codes, and codes to pictures, in batches, for any generator."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dnnlib import EasyDict, UserError
+from dnnlib.cli import progress_bar
+from torch_utils.launch import pick_device
+from torch_utils.precision import best_precision, set_precision
+from training.networks import stylegan2
+
+# Pixels in a default batch. A CPU is fastest while feature maps stay in its cache.
+BATCH_PIXELS = {"cpu": 2**15, "cuda": 2**21}
+MAX_DEFAULT_BATCH = 64
+
+
+def require_stylegan2(G: Any, feature: str) -> None:
+    if not isinstance(G, stylegan2.Generator):
+        raise UserError(f"{feature} needs a StyleGAN2 model: FastGAN has no mapping network and no W space")
+
+
+def check_style_options(G: Any, truncation_psi: float, noise_mode: str) -> None:
+    if truncation_psi != 1:
+        require_stylegan2(G, "--trunc")
+        if not hasattr(G.mapping, "w_avg"):
+            raise UserError("--trunc needs the mean of W, which this model did not track")
+    if noise_mode != "const" and not noise_maps(G):
+        raise UserError("--noise-mode has no effect: this generator has no noise inputs")
+
+
+def noise_maps(G: Any) -> list[Tensor]:
+    return [buffer for name, buffer in G.named_buffers() if name.endswith("noise_const")]
+
+
+def class_label(class_name: str | None, c_dim: int, class_names: Sequence[str]) -> Tensor:
+    """One-hot, [1, c_dim]. A class that is named like a number is found by its name first."""
+    if c_dim == 0:
+        if class_name is not None:
+            raise UserError("--class has no effect: this model is unconditional")
+        return torch.zeros(1, 0)
+    names = [str(name) for name in class_names[:c_dim]]
+    indices = {str(index): index for index in range(c_dim)} | {
+        name: index for index, name in enumerate(names)
+    }
+    if class_name not in indices:
+        named = f" or one of {', '.join(names[:20])}{', …' * (len(names) > 20)}" if names else ""
+        problem = "this model is conditional" if class_name is None else f"there is no class {class_name!r}"
+        raise UserError(f"{problem}: give --class an index from 0 to {c_dim - 1}{named}")
+    return (torch.arange(c_dim) == indices[class_name]).float()[None]
+
+
+def latents(seeds: Sequence[int], z_dim: int) -> Tensor:
+    """z for each seed, drawn as NVIDIA's scripts draw it."""
+    random = np.random.RandomState()
+    z = np.empty((len(seeds), z_dim), np.float32)
+    for row, seed in zip(z, seeds, strict=True):
+        random.seed(seed)  # Far cheaper than a new generator.
+        row[:] = random.randn(z_dim)
+    return torch.from_numpy(z)
+
+
+def to_pictures(images: Tensor) -> np.ndarray:
+    """[B, C, H, W] in [-1, 1] to uint8 [B, H, W, C]."""
+    if not images.sum().isfinite():
+        raise UserError("the generator's output is not finite: its training diverged, or the file is damaged")
+    levels = (images * 127.5 + 128).clamp(0, 255).to(torch.uint8)
+    return levels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+
+
+def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    remaining = iter(items)
+    while batch := list(islice(remaining, size)):
+        yield batch
+
+
+class Renderer:
+    """`G_ema` on a device, with one class, truncation and noise mode.
+
+    A code is what is worth mixing or interpolating: ws [num_ws, w_dim] for StyleGAN2, z for FastGAN.
+    """
+
+    def __init__(
+        self,
+        networks: EasyDict,
+        *,
+        class_name: str | None = None,
+        truncation_psi: float = 1,
+        noise_mode: str = "const",
+        device: str = "auto",
+        precision: str = "fp32",
+        batch: int | None = None,
+        labelled: bool = True,  # False where the codes are given, so that no class is needed.
+    ) -> None:
+        G = networks.G_ema
+        check_style_options(G, truncation_psi, noise_mode)
+        if G.img_channels not in (1, 3, 4):
+            raise UserError(f"this model draws {G.img_channels} channels, and a picture has 1, 3 or 4")
+        self.truncation_psi, self.noise_mode = truncation_psi, noise_mode
+        self.device = pick_device(device)
+        self.label = class_label(class_name, G.c_dim * labelled, networks.class_names).to(self.device)
+        fitting = BATCH_PIXELS[self.device.type] // G.img_resolution**2
+        self.batch = batch or min(max(fitting, 1), MAX_DEFAULT_BATCH)
+        self.G = G.to(self.device)
+        if precision == "auto":
+            fp16_safe = any(getattr(module, "use_fp16", False) for module in G.modules())
+            precision = best_precision(self.device, fp16_safe)
+        elif self.device.type == "cuda":
+            torch.backends.cudnn.allow_tf32 = False  # On by default, and no more exact than float16.
+        set_precision(G, precision)
+
+    def labels(self, count: int) -> Tensor:
+        return self.label.expand(count, -1)
+
+    def codes(self, z: Tensor) -> Tensor:
+        z = z.to(self.device)
+        if isinstance(self.G, stylegan2.Generator):
+            return self.G.mapping(z, self.labels(len(z)), self.truncation_psi)
+        return z
+
+    def seed_codes(self, seeds: Iterable[int]) -> Iterator[Tensor]:
+        for group in batches(seeds, 256):
+            yield from self.codes(latents(group, self.G.z_dim))
+
+    @torch.no_grad()
+    def images(self, codes: Tensor) -> Tensor:
+        """The generator's raw output for any number of codes."""
+        try:
+            return torch.cat([self._synthesise(part) for part in codes.to(self.device).split(self.batch)])
+        except torch.OutOfMemoryError as error:
+            raise UserError(f"out of memory at --batch={self.batch}; try a smaller one") from error
+
+    def pictures(self, codes: Iterable[Tensor], total: int, description: str) -> Iterator[np.ndarray]:
+        """One uint8 [H, W, C] picture for each code, made as it is needed, under a progress bar."""
+        with progress_bar(description, total) as bar:
+            for group in batches(codes, self.batch):
+                yield from to_pictures(self.images(torch.stack(group)))
+                bar.update(len(group))
+
+    def _synthesise(self, codes: Tensor) -> Tensor:
+        if isinstance(self.G, stylegan2.Generator):
+            return self.G.synthesis(codes, noise_mode=self.noise_mode)
+        return self.G(codes, self.labels(len(codes)), noise_mode=self.noise_mode)
