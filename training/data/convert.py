@@ -8,6 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
 from dnnlib import UserError
 from dnnlib.cli import progress_bar
 from training.data.faults import Faults, explain, refuse_if_many, skipped_lines
@@ -53,11 +56,15 @@ class Recipe:
             image = item.load()
         except Exception as error:  # Decoders raise errors of every type on damaged files.
             return _Outcome(item.name, fault=explain(error))
+        if isinstance(image, np.ndarray):
+            if not (self.width or self.height):  # Going through Pillow would take most of the time.
+                return _Outcome(item.name, uncompressed_png(image), (image.shape[1], image.shape[0]))
+            image = Image.fromarray(image)
         size = (self.width or image.width, self.height or image.height)
         result = TRANSFORMS[self.transform](image, size, self.resize_filter)
         if result is None:
             return _Outcome(item.name)
-        return _Outcome(item.name, uncompressed_png(result), result.size)
+        return _Outcome(item.name, uncompressed_png(np.asarray(result)), result.size)
 
 
 def convert_dataset(

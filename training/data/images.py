@@ -1,7 +1,9 @@
 """From the bytes of an image file to upright 8-bit grey or RGB pixels."""
 
 import io
+import struct
 import warnings
+from contextlib import suppress
 from typing import IO
 
 import numpy as np
@@ -52,7 +54,9 @@ def is_deep(image: Image.Image) -> bool:
 
 def upright_turn(image: Image.Image) -> Image.Transpose | None:
     # Not ImageOps.exif_transpose, which also rewrites the other tags and fails on some cameras' own.
-    return TURN_OF_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    with suppress(SyntaxError, ValueError, struct.error):  # Viewers, too, pass over damaged EXIF data.
+        return TURN_OF_ORIENTATION.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
 
 
 def decode(image: Image.Image, channels: int) -> Image.Image:
@@ -77,4 +81,6 @@ def _scale_to_8_bits(image: Image.Image) -> Image.Image:
     low, high = values.min(), values.max()
     if not 0 <= low <= high <= white:
         raise ValueError(f"values from {low:g} to {high:g} lie outside 0 to {white}")
+    if image.mode == "I" and image.format == "TIFF" and 0 < high <= 255:
+        raise ValueError(f"32-bit integers up to {high:g} leave open which value is white")
     return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))

@@ -4,11 +4,10 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import islice
 from typing import TypeVar
 
 MAX_THREADS = 16
-ITEMS_PER_TASK = 4
+ITEMS_AHEAD_PER_THREAD = 4
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -25,18 +24,17 @@ def parallel_map(
 ) -> Generator[Result, None, None]:
     """Unlike `Executor.map`, this reads only a little ahead, so memory does not grow with the input."""
     threads = threads or default_threads()
-    remaining = iter(items)
     if threads == 1:
-        yield from map(function, remaining)
+        yield from map(function, items)
         return
     pool = ThreadPoolExecutor(threads, "decode")
-    pending: deque[Future[list[Result]]] = deque()
+    pending: deque[Future[Result]] = deque()
     try:
-        while task := list(islice(remaining, ITEMS_PER_TASK)):
-            pending.append(pool.submit(list, map(function, task)))
-            if len(pending) > 2 * threads:
-                yield from pending.popleft().result()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > ITEMS_AHEAD_PER_THREAD * threads:
+                yield pending.popleft().result()
         while pending:
-            yield from pending.popleft().result()
+            yield pending.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

@@ -29,7 +29,7 @@ MNIST_BORDER = 2  # From 28 pixels to 32.
 
 class Item(NamedTuple):
     name: str
-    load: Callable[[], Image.Image]
+    load: Callable[[], Image.Image | np.ndarray]  # An array is uint8 [H, W] or [H, W, 3].
 
 
 @dataclass(frozen=True)
@@ -155,7 +155,7 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 
 def _arrays(images: list[np.ndarray], classes: np.ndarray, class_names: list[str], origin: Path) -> Source:
-    items = (Item(f"image {number}", partial(Image.fromarray, image)) for number, image in enumerate(images))
+    items = (Item(f"image {number}", image.view) for number, image in enumerate(images))
     return Source(len(images), items, Labels(classes, class_names, origin.name), encoded=False)
 
 

@@ -11,7 +11,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
 
 from dnnlib import UserError, atomic_path
 from dnnlib.util import PARTIAL_SUFFIX
@@ -19,7 +18,7 @@ from training.data.labels import LABEL_FILE, Labels
 
 OUTPUT_NAME = re.compile(rf"\d{{5}}/img\d{{8,}}\.png|{re.escape(LABEL_FILE)}")
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
-PNG_COLOUR_TYPES = {"L": 0, "RGB": 2}
+PNG_COLOUR_TYPES = {1: 0, 3: 2}  # By the number of channels.
 
 Write = Callable[[str, bytes], None]
 
@@ -34,12 +33,12 @@ def label_file(numbers: list[int], labels: Labels | None) -> bytes:
     return json.dumps({"labels": pairs, **names}).encode()
 
 
-def uncompressed_png(image: Image.Image) -> bytes:
+def uncompressed_png(pixels: np.ndarray) -> bytes:
     """Pillow would search for the best filter of each row, which is slow and gains nothing here."""
-    pixels = np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, -1)
-    rows = np.zeros((image.height, 1 + pixels.shape[1]), np.uint8)  # Each starts with 0, for "no filter".
-    rows[:, 1:] = pixels
-    header = struct.pack(">2I5B", *image.size, 8, PNG_COLOUR_TYPES[image.mode], 0, 0, 0)
+    height, width, channels = pixels.shape if pixels.ndim == 3 else (*pixels.shape, 1)
+    rows = np.zeros((height, 1 + width * channels), np.uint8)  # Each starts with 0, for "no filter".
+    rows[:, 1:] = pixels.reshape(height, -1)
+    header = struct.pack(">2I5B", width, height, 8, PNG_COLOUR_TYPES[channels], 0, 0, 0)
     parts = [PNG_SIGNATURE]
     for kind, body in (b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 0)), (b"IEND", b""):
         parts += [len(body).to_bytes(4), kind, body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)]
