@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_utils.ops.patch_conv import convolve
+from torch_utils.ops.wide_conv import convolve
 
 # From this many input channels on, rearranging the weights costs more than storing nine small maps.
 WIDE = 512

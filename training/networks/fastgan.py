@@ -42,8 +42,8 @@ class Stage(nn.Module):
         self.conv = conv
         self.norm = spectral.BatchNorm(channels, affine=not code_dim)
         if code_dim:
-            self.class_gain = spectral.Linear(code_dim, channels)
-            self.class_bias = spectral.Linear(code_dim, channels)
+            self.class_gain = spectral.Linear(code_dim, channels, bias=True)
+            self.class_bias = spectral.Linear(code_dim, channels, bias=True)
         if noise_size:
             self.register_buffer("noise_const", torch.randn(noise_size, noise_size))
 

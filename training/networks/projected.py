@@ -72,7 +72,7 @@ class ScaleDiscriminator(nn.Module):
         if self.embedding is not None:
             if c is None:
                 raise ValueError(f"this discriminator needs labels of shape [batch, {len(self.embedding)}]")
-            code = F.leaky_relu(self.to_code(c.float() @ self.embedding), LEAK)
+            code = F.leaky_relu(self.to_code(c.to(self.embedding.dtype) @ self.embedding), LEAK)
             logits = (logits * code[:, :, None, None]).sum(1) * CODE_DIM**-0.5
         return logits.flatten(1)
 

@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_utils.ops.upsampled_conv import upsampled_conv2d
+from torch_utils.ops.wide_conv import convolve
 
 REFERENCE_CHANNEL_BASE = 32768
 MIN_WIDTH = 8
+TYPICAL_BATCH = 16
 
 
 def scaled_width(reference: int, channel_base: int, channel_max: int | None) -> int:
@@ -59,7 +61,9 @@ class SpectralLayer(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.sigma().reciprocal()
-        if x.numel() < self.weight.numel():  # The map is linear, so scale whichever is cheaper.
+        # The map is linear, so scale whichever is smaller. The real batch size must not decide: an
+        # exported graph serves all.
+        if TYPICAL_BATCH * math.prod(x.shape[1:]) < self.weight.numel():
             return self.product(x, self.weight.to(x.dtype)) * gain
         return self.product(x, (self.weight * gain).to(x.dtype))
 
@@ -68,8 +72,13 @@ class SpectralLayer(nn.Module):
 
 
 class Linear(SpectralLayer):
-    def __init__(self, in_features: int, out_features: int) -> None:
+    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
         super().__init__((out_features, in_features))
+        self.bias = nn.Parameter(default_init((out_features,), in_features)) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = super().forward(x)
+        return y if self.bias is None else y + self.bias.to(y.dtype)
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x, weight)
@@ -81,7 +90,7 @@ class Conv(SpectralLayer):
         self.stride, self.padding = stride, padding
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return F.conv2d(x, weight.permute(0, 3, 1, 2), None, self.stride, self.padding)
+        return convolve(x, weight.permute(0, 3, 1, 2), self.stride, self.padding)
 
 
 class UpConv(SpectralLayer):
