@@ -1,7 +1,6 @@
 """Computes any set of metrics from one pass over the samples and one of each detector."""
 
 import copy
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,13 +21,13 @@ from metrics.kernel_distance import kernel_distance
 from metrics.perceptual_path_length import check_path_length, perceptual_path_length
 from metrics.precision_recall import precision_recall
 from metrics.ranks import on_first_rank
-from metrics.registry import Metric, check_names
-from metrics.results import Scores, append_line, result_line
+from metrics.registry import BATCH_SIZE, Metric, check_names
+from metrics.results import Line, Scores, append_lines, picture_name, result_line, snapshot_name
 from metrics.samples import GeneratedImages, Images, ImageSet, RealImages, ShuffledImages
 
-BATCH_SIZE = 32
 
-Line = dict[str, Any]
+class ShapeMismatch(UserError):
+    """The reference has another size or channel count than the images to score."""
 
 
 def prefetch(names: Sequence[str], dinov2: str = "large") -> list[Path]:
@@ -82,23 +81,27 @@ class Evaluator:
         `labels_from` is the training set. It gives the labels when the reference has none, and
         `memorization` compares with it, since a generator can only copy what it has seen.
         """
-        self._check(labels_from, hasattr(G, "mapping"))
-        labels = self.label_source(G.c_dim, labels_from)
-        folder = None if run_dir is None else Path(run_dir)
-        if folder and snapshot and Path(snapshot).exists():
-            snapshot = os.path.relpath(snapshot, folder)
-        picture = folder / f"memorization-{Path(snapshot or 'latest').stem}.png" if folder else None
-        samples = partial(GeneratedImages, copy.deepcopy(G).eval(), labels, device=self.device)
-        lines = self.score(samples, str(snapshot) if snapshot else None, labels_from, picture)
-        if folder:
-            for line in lines:
-                on_first_rank(partial(append_line, folder, line))
+        if run_dir is None:
+            return self.score_generator(G, labels_from, snapshot_name(snapshot, None))
+        folder = Path(run_dir)
+        picture = folder / picture_name(snapshot or "latest")
+        lines = self.score_generator(G, labels_from, snapshot_name(snapshot, folder), picture)
+        on_first_rank(partial(append_lines, folder, lines))
         return lines
 
-    def evaluate_images(self, images: ImageSet, picture: Path | None = None) -> list[Line]:
+    def score_generator(
+        self, G: Any, training_set: ImageSet | None, snapshot: str | None, picture: Path | None = None
+    ) -> list[Line]:
+        """`picture` is where `memorization` draws its closest pairs."""
+        self._check(training_set, hasattr(G, "mapping"))
+        labels = self.label_source(G.c_dim, training_set)
+        samples = partial(GeneratedImages, copy.deepcopy(G).eval(), labels, device=self.device)
+        return self._score(samples, training_set, snapshot, picture)
+
+    def score_images(self, images: ImageSet, picture: Path | None = None) -> list[Line]:
         """Score a set of images in place of a generator. The constructor needs its size as `available`."""
-        origin = {"generated": images.name, "generated_hash": images.content_hash}
-        return [line | origin for line in self.score(partial(ShuffledImages, images), picture=picture)]
+        origin = _identify("generated", images)
+        return [line | origin for line in self._score(partial(ShuffledImages, images), None, None, picture)]
 
     def label_source(self, c_dim: int, training_set: ImageSet | None) -> ImageSet | None:
         if not c_dim:
@@ -109,12 +112,12 @@ class Evaluator:
         raise UserError(f"the generator takes {c_dim} label values; --data must name a set with such labels")
 
     @torch.no_grad()
-    def score(
+    def _score(
         self,
         samples: Callable[[int], Images],  # The images for a seed.
-        snapshot: str | None = None,
-        training_set: ImageSet | None = None,
-        picture: Path | None = None,  # Where `memorization` draws its closest pairs.
+        training_set: ImageSet | None,
+        snapshot: str | None,
+        picture: Path | None,
     ) -> list[Line]:
         start = time.monotonic()
         real_sets = {metric: self._real_set(metric, training_set) for metric in self.metrics}
@@ -154,7 +157,7 @@ class Evaluator:
                 raise UserError(f"{metric.name} needs a reference set; name one with --data")
             metric.check_counts(self.counts[metric], 0 if reals is None else reals.num_originals)
             if reals is not None and (reals.num_channels, reals.resolution) != (channels, resolution):
-                raise UserError(
+                raise ShapeMismatch(
                     f"the reference {reals.name} is {_describe(reals.num_channels, reals.resolution)}, "
                     f"but the generated images are {_describe(channels, resolution)}"
                 )
@@ -228,12 +231,15 @@ class Evaluator:
             "resolution": self.image_shape[1],
             "num_gen": self.counts[metric],
             "num_real": 0 if reals is None else self._real_count(metric, reals),
-            "reference": None if reals is None else reals.name,
-            "reference_hash": None if reals is None else reals.content_hash,
-            "reference_resized": reals is not None and reals.native_resolution != reals.resolution,
+            **({} if reals is None else _identify("reference", reals)),
             "seed": self.seeds[0],
             "repeats": len(self.seeds),
         }
+
+
+def _identify(role: str, images: ImageSet) -> dict[str, Any]:
+    resized = images.native_resolution != images.resolution
+    return {role: images.name, f"{role}_hash": images.content_hash, f"{role}_resized": resized}
 
 
 def _describe(channels: int, resolution: int) -> str:

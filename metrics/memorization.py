@@ -10,7 +10,8 @@ from torch import Tensor
 
 from dnnlib import UserError, atomic_path
 from metrics.detectors import as_rgb
-from metrics.neighbours import nearest
+from metrics.neighbours import ROW_BLOCK, nearest, squared_distances
+from metrics.ranks import in_blocks
 from metrics.samples import Images
 
 COPY_RATIO = 0.6  # A near copy is closer than this share of the training images' spacing.
@@ -61,17 +62,27 @@ def match(fakes: Tensor, reals: Tensor, verbose: bool = False) -> Matches:
 
 
 def _spacing(reals: Tensor, verbose: bool) -> float:
-    """The median distance from a training image to the nearest different one.
+    """The median distance from a training image to the nearest different one, mirrored or not.
 
     Duplicates are passed over: a set that holds each picture twice would otherwise hide every copy.
     """
-    originals = reals[: len(reals) // 2]
+    originals, mirrors = reals.chunk(2)
     spread = float((2 * originals.var(0).sum()).sqrt())  # The root mean square distance of a pair.
-    if spread < RESOLVABLE / DUPLICATE_RATIO:
+    duplicate = max(DUPLICATE_RATIO * spread, RESOLVABLE)
+
+    def nearest_different(indices: range) -> Tensor:
+        rows = originals[indices.start : indices.stop]
+        best = rows.new_full((len(rows),), torch.inf)
+        blocks = zip(squared_distances(rows, originals), squared_distances(rows, mirrors), strict=True)
+        for (_, direct), (_, mirrored) in blocks:
+            distances = direct.minimum(mirrored).sqrt()
+            best = best.minimum(distances.where(distances > duplicate, torch.inf).amin(1))
+        return best.cpu()
+
+    distances = torch.cat(list(in_blocks(nearest_different, len(originals), ROW_BLOCK, "Spacing", verbose)))
+    if not distances.isfinite().any():
         raise UserError("memorization needs training images that differ, and these are all one picture")
-    distances, indices = nearest(originals, reals, 2, verbose, beyond=DUPLICATE_RATIO * spread)
-    is_own_mirror = indices[:, 0] % len(originals) == torch.arange(len(originals))
-    return float(distances[:, 1].where(is_own_mirror, distances[:, 0]).sqrt().quantile(0.5))
+    return float(distances[distances.isfinite()].quantile(0.5))
 
 
 def save_closest_pairs(path: Path, matches: Matches, fakes: Images, reals: Images) -> None:

@@ -23,25 +23,16 @@ def squared_distances(rows: Tensor, points: Tensor) -> Iterator[tuple[slice, Ten
         yield columns, distances.addmm_(rows, block.T, alpha=-2).clamp_(min=0)
 
 
-def nearest(
-    probes: Tensor, points: Tensor, count: int, verbose: bool = False, beyond: float = 0
-) -> tuple[Tensor, Tensor]:
-    """The distances² and indices [probes, count] of each probe's nearest points, in order, on the CPU.
-
-    Points nearer than `beyond` are passed over, and count as infinitely far.
-    """
-    search = partial(_nearest_in_block, probes, points, count, beyond)
+def nearest(probes: Tensor, points: Tensor, count: int, verbose: bool = False) -> tuple[Tensor, Tensor]:
+    """The distances² and indices [probes, count] of each probe's nearest points, in order, on the CPU."""
+    search = partial(_nearest_in_block, probes, points, count)
     distances, indices = zip(*in_blocks(search, len(probes), ROW_BLOCK, "Neighbours", verbose), strict=True)
     return torch.cat(distances), torch.cat(indices)
 
 
-def _nearest_in_block(
-    probes: Tensor, points: Tensor, count: int, beyond: float, rows: range
-) -> tuple[Tensor, Tensor]:
+def _nearest_in_block(probes: Tensor, points: Tensor, count: int, rows: range) -> tuple[Tensor, Tensor]:
     distances, indices = [], []
     for columns, block in squared_distances(probes[rows.start : rows.stop], points):
-        if beyond:
-            block.masked_fill_(block < beyond**2, torch.inf)
         best = block.topk(min(count, block.shape[1]), largest=False)
         distances.append(best.values)
         indices.append(best.indices + columns.start)

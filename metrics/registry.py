@@ -8,6 +8,7 @@ from typing import Any, Literal
 from dnnlib import UserError
 
 DINOV2_SIZES = ("small", "large")
+BATCH_SIZE = 32  # Images that a detector sees at once.
 
 Family = Literal["frechet", "kernel", "precision_recall", "inception_score", "memorization", "path_length"]
 

@@ -13,13 +13,14 @@ from dnnlib.util import format_time
 from torch_utils import distributed
 
 Scores = dict[str, float]
+Line = dict[str, Any]
 
 
 def result_line(
     name: str, repeats: Sequence[Scores], seconds: float, snapshot: str | None, protocol: Mapping[str, Any]
-) -> dict[str, Any]:
+) -> Line:
     values = {key: [scores[key] for scores in repeats] for key in repeats[0]}
-    line: dict[str, Any] = {"results": {key: statistics.fmean(each) for key, each in values.items()}}
+    line: Line = {"results": {key: statistics.fmean(each) for key, each in values.items()}}
     if len(repeats) > 1:
         line.update(results_std={key: statistics.stdev(each) for key, each in values.items()})
         line.update(results_each=values)
@@ -34,10 +35,27 @@ def result_line(
     }
 
 
-def append_line(run_dir: Path, line: Mapping[str, Any]) -> None:
-    """Adds the whole line or nothing, also while another process appends to the file."""
-    path = run_dir / f"metric-{line['metric']}.jsonl"
-    text = f"{json.dumps(line)}\n".encode()
+def snapshot_name(snapshot: str | Path | None, run_dir: Path | None) -> str | None:
+    """Relative to the run's folder if it lies there, so that the folder can be moved."""
+    if snapshot is None:
+        return None
+    in_run = run_dir is not None and Path(snapshot).parent.resolve() == run_dir.resolve()
+    return Path(snapshot).name if in_run else str(snapshot)
+
+
+def picture_name(source: str | Path) -> str:
+    """The file of closest pairs for a snapshot or a set of images."""
+    name = Path(source).name.removesuffix(".safetensors").removesuffix(".pkl").removesuffix(".zip")
+    return f"memorization-{name.removeprefix('network-snapshot-')}.png"
+
+
+def append_lines(run_dir: Path, lines: Sequence[Line]) -> None:
+    for line in lines:
+        _append(run_dir / f"metric-{line['metric']}.jsonl", f"{json.dumps(line)}\n".encode())
+
+
+def _append(path: Path, text: bytes) -> None:
+    """Adds the whole text or nothing: half a line would spoil the next one too."""
     try:
         with path.open("ab", buffering=0) as file:
             if (written := file.write(text)) < len(text):

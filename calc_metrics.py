@@ -1,0 +1,71 @@
+"""Score a trained model, or a folder of generated images."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dnnlib.cli import CommaList, Command
+from inference import options
+from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
+
+
+@click.command(cls=Command, epilog=f"Metrics: {', '.join(METRICS)}.")
+@click.option("--network", help="Snapshot, run folder, NVIDIA .pkl, URL or short name such as ffhq256.")
+@click.option("--generated", metavar="DIR|ZIP", help="Images to score, in place of a network.")
+@click.option("--data", metavar="DIR|ZIP", help="The reference set.  [default: the whole training set]")
+@click.option("--metrics", type=CommaList(), default="fid50k_full", show_default=True, help="As in a,b,c.")
+@click.option("--num-gen", type=click.IntRange(1), help="Samples to score.  [default: the metric's own]")
+@click.option("--repeats", type=click.IntRange(1), default=1, help="Give mean and deviation over N seeds.")
+@click.option("--seed", type=click.IntRange(0, 2**31), default=0, show_default=True)
+@click.option(
+    "--dinov2",
+    type=click.Choice(DINOV2_SIZES),
+    help="The model behind fd_dinov2 and memorization.  [default: large]",
+)
+@click.option(
+    "--mirror",
+    type=bool,
+    help="Add mirror images to the reference of fid50k, kid50k and pr50k3.  [default: as in training]",
+)
+@click.option(
+    "--resize", is_flag=True, help="Crop and resize --data to the generated size, as training does."
+)
+@click.option("--drs", is_flag=True, help="Score only samples that the discriminator accepts.")
+@click.option(
+    "--drs-percentile",
+    type=click.FloatRange(0, 100),
+    callback=options.finite,
+    help="Higher is stricter.  [default: 80]",
+)
+@click.option("--drs-burn-in", type=click.IntRange(1), help="Samples scored beforehand.  [default: 12800]")
+@click.option(
+    "--outdir",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Folder for metric-NAME.jsonl and the closest pairs.  [default: the snapshot's run]",
+)
+@click.option("--prefetch", is_flag=True, help="Only download the weights of --metrics, for use offline.")
+@click.option("--gpus", type=click.IntRange(1), default=1, show_default=True, help="Processes to start.")
+@options.device
+@click.option(
+    "--batch",
+    type=click.IntRange(1, 4096),
+    default=BATCH_SIZE,
+    show_default=True,
+    help="Images that a detector sees at once.",
+)
+@click.option("--verbose", type=bool, default=True, show_default=True, help="Progress, on standard error.")
+def main(**flags: Any) -> None:
+    """Score a model or a folder of images. Prints one JSON line for each metric.
+
+    \b
+    python calc_metrics.py --network=runs/00000-photos --metrics=fid5k_full,memorization
+    python calc_metrics.py --generated=out --data=photos.zip --metrics=fd_dinov2
+    """
+    from inference.scoring import ScoreOptions, score
+
+    score(ScoreOptions(**flags))
+
+
+if __name__ == "__main__":
+    main()
