@@ -1,5 +1,6 @@
 """Collectives that also work in a single process, where they do nothing."""
 
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -25,6 +26,20 @@ def sum_(tensor: Tensor) -> Tensor:
 
 def mean_(tensor: Tensor) -> Tensor:
     return sum_(tensor).div_(world_size()) if world_size() > 1 else tensor
+
+
+def broadcast_(tensors: Iterable[Tensor]) -> None:
+    """Overwrite each tensor with rank 0's."""
+    if world_size() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+
+
+def any_rank(*flags: bool) -> list[bool]:
+    """Whether each flag is set on some rank. It travels between hosts, so no GPU waits for it."""
+    if world_size() == 1:
+        return list(flags)
+    return sum_(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
 
 def broadcast_object(value: T) -> T:

@@ -104,7 +104,7 @@ def resolve_execution(
 
     metrics = list(flag("metrics", ["fid50k_full"] if "data" in given else []))
     metrics_kwargs = {"num_gen": flag("num_gen")} if metrics else {}
-    if {"fd_dinov2", "memorization"} & set(metrics):
+    if presets.DINOV2_METRICS & set(metrics):
         metrics_kwargs["dinov2"] = flag("dinov2", "large")
     execution = Execution(
         total_kimg=flag("kimg", preset.kimg),

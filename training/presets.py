@@ -59,6 +59,7 @@ REJECT_LAMBDA = 0.25
 INSGEN_QUEUE_DIVISOR = 20  # Each queue holds 5% of the training set.
 FEATURES = "tf_efficientnet_lite0"
 FEATURES_RESOLUTION = 224
+DINOV2_METRICS = {"fd_dinov2", "memorization"}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,53 @@
+"""The metrics as the training loop calls them. torch is imported late, to keep a dry run instant."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from dnnlib import UserError
+from metrics.registry import check_names, headline
+from training.config import Config, Execution
+from training.dataset import ImageFolderDataset
+from training.scorer import Score
+
+
+class SnapshotScorer:
+    @staticmethod
+    def check(execution: Execution) -> None:
+        check_names(execution.metrics)
+
+    @staticmethod
+    def prefetch(execution: Execution) -> list[Path]:
+        from metrics.evaluator import prefetch
+
+        return prefetch(execution.metrics, execution.metrics_kwargs.get("dinov2", "large"))
+
+    def __init__(self, config: Config, training_set: ImageFolderDataset, device: Any) -> None:
+        from metrics.evaluator import Evaluator
+
+        experiment, execution = config.experiment, config.execution
+        side, channels = training_set.resolution, training_set.num_channels
+        path = execution.metrics_data or training_set.path
+        if execution.metrics_data and not any(m.needs_reference for m in check_names(execution.metrics)):
+            raise UserError("--metrics-data would have no effect: none of these metrics has a reference set")
+        # The reference is prepared as the training set is, but is never a subset and never mirrored.
+        labelled = training_set.label_dim > 0 and not execution.metrics_data
+        reference = ImageFolderDataset(path, side, labelled, num_channels=channels)
+        self._training_set = training_set
+        self._evaluator = Evaluator(
+            execution.metrics,
+            reference,
+            device,
+            image_shape=(channels, side, side),
+            seed=experiment.random_seed,
+            mirror=training_set.xflip,
+            has_mapping="mapping_kwargs" in experiment.G_kwargs,
+            **execution.metrics_kwargs,
+        )
+
+    def __call__(self, G: Any, snapshot: Path) -> Score:
+        lines = self._evaluator.evaluate(
+            G, run_dir=snapshot.parent, snapshot=snapshot, labels_from=self._training_set
+        )
+        first = lines[0]
+        return Score(first["metric"], first["results"], headline(first), [json.dumps(line) for line in lines])

@@ -1,0 +1,30 @@
+"""Train a GAN from few images."""
+
+from typing import Any
+
+import click
+
+from dnnlib.cli import Command
+from training.flags import train_options
+
+
+@click.command(cls=Command)
+@train_options
+def main(**flags: Any) -> None:
+    """Train a GAN from few images, with DANI and QADDRS if asked.
+
+    \b
+    The built-in demo:
+      python train.py --aug=dani --reject=qaddrs
+    \b
+    A folder of photos, in a run that the same command continues after any interruption:
+      python train.py --data=photos --mirror=1 --aug=dani --reject=qaddrs --run-dir=runs/photos
+    """
+    from inference.monitoring import SnapshotScorer
+    from training.planning import carry_out
+
+    carry_out(flags, SnapshotScorer)
+
+
+if __name__ == "__main__":
+    main()

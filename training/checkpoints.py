@@ -1,0 +1,96 @@
+"""The training state: all that is needed to continue exactly. The newest two are kept."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from dnnlib import UserError
+from torch_utils import distributed, persistence
+from training.run_folder import STATS, RunFolder
+from training.trainer import Trainer
+
+KIND = "Frugan training state"
+FORMAT_VERSION = 1
+PATTERN = "training-state-*.safetensors"
+KEPT = 2
+
+
+@dataclass
+class Ledger:
+    """The loop's own bookkeeping."""
+
+    tick: int = 0  # The next to be written.
+    tick_start_images: int = 0
+    seconds: float = 0.0
+    last_snapshot: str | None = None
+    unscored: bool = False  # The last snapshot still awaits its metrics.
+    best: dict[str, Any] | None = None
+    log_lengths: dict[str, int] = field(default_factory=dict)
+
+    def is_settled(self, snapshot: str) -> bool:
+        """Whether training is done with this snapshot, and will not write or score it again."""
+        return snapshot < (self.last_snapshot or "") or (snapshot == self.last_snapshot and not self.unscored)
+
+
+def require_finite(trainer: Trainer) -> None:
+    """All ranks hold the same weights, so all reach the same verdict."""
+    weights = {name: tensor for name, tensor in trainer.tensors().items() if not name.startswith("adam.")}
+    finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
+    if not all(finite):
+        raise UserError(
+            f"training diverged by {trainer.images_shown / 1000:g} kimg: "
+            f"{list(weights)[finite.index(False)].removeprefix('loss.')} is not finite. The last good state "
+            "is intact; continue with --precision=fp32, or start again with a lower --glr and --dlr"
+        )
+
+
+def save(trainer: Trainer, ledger: Ledger, folder: RunFolder) -> None:
+    """All ranks call this together."""
+    trainer.stats.synchronise()
+    require_finite(trainer)
+    if not folder.writer:
+        return
+    ledger.log_lengths = folder.log_lengths()
+    header = {"iteration": trainer.iteration, "ledger": asdict(ledger), "stats": trainer.stats.totals}
+    path = folder.path / PATTERN.replace("*", f"{trainer.images_shown:012}")
+    persistence.save(path, KIND, FORMAT_VERSION, trainer.tensors(), header)
+    for old in sorted(other for other in folder.path.glob(PATTERN) if other <= path)[:-KEPT]:
+        old.unlink()
+
+
+def restore(trainer: Trainer, folder: RunFolder) -> Ledger | None:
+    """Load the newest whole state into `trainer`. None if the run never took a step that counted.
+
+    Rank 0 reads and the others receive, so only its machine needs the run folder's latest files.
+    """
+    header = distributed.broadcast_object(_read_newest(trainer, folder) if folder.writer else None)
+    if header is None:
+        return None
+    distributed.broadcast_(trainer.tensors().values())
+    trainer.iteration, trainer.stats.totals = header["iteration"], header["stats"]
+    return Ledger(**header["ledger"])
+
+
+def _read_newest(trainer: Trainer, folder: RunFolder) -> dict[str, Any] | None:
+    paths = sorted(folder.path.glob(PATTERN), reverse=True)
+    for index, path in enumerate(paths):
+        try:
+            tensors, header = persistence.load(path, KIND, FORMAT_VERSION)
+        except persistence.DamagedFile:
+            continue
+        for damaged in paths[:index]:
+            folder.say(f"{damaged.name} is truncated or damaged; falling back to {path.name}")
+            damaged.rename(damaged.with_suffix(".damaged"))
+        trainer.load_tensors(tensors)
+        return header
+    if paths or has_progress(folder):
+        cause = "every training state is truncated or damaged" if paths else "there is no training state"
+        raise UserError(
+            f"{folder.path} cannot continue: {cause}. To fine-tune in a new run, give --resume a snapshot"
+        )
+    return None
+
+
+def has_progress(folder: RunFolder) -> bool:
+    return any(next(folder.path.glob(pattern), None) for pattern in (STATS, "network-snapshot-*", PATTERN))

@@ -1,0 +1,180 @@
+"""From the command line to a checked plan. Nothing is written to a run folder here."""
+
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from dnnlib import UserError
+from dnnlib.cluster import launched_place
+from training import demo, options, presets
+from training.config import OPTIONS_FILE, Config, Kwargs
+from training.dataset import ImageFolderDataset
+from training.flags import EXPERIMENT, SPELLING
+from training.scorer import Scorer
+
+DEFAULT_OUTDIR = "training-runs"
+PATH_FLAGS = ("data", "metrics_data", "features_weights")
+
+#: Giving one of these is the same as leaving the flag out.
+NEUTRAL = {"cond": False, "mirror": False, "seed": 0, "fp32": False, "reject": "none", "resume": "noresume"}
+
+
+@dataclass(frozen=True)
+class Plan:
+    config: Config
+    dataset: ImageFolderDataset
+    run_dir: Path | None  # None for a new numbered folder in `outdir`.
+    outdir: Path
+    continues: bool
+
+
+def carry_out(flags: dict[str, Any], scorer: type[Scorer]) -> None:
+    dry_run, prefetch = flags.pop("dry_run"), flags.pop("prefetch")
+    if dry_run and prefetch:
+        raise UserError("--dry-run conflicts with --prefetch")
+    plan = make_plan(flags, scorer, verify=not (dry_run or prefetch))
+    if dry_run:
+        print(plan.config.to_json())
+        print(*plan.dataset.describe(), sep="\n")
+        folder = plan.run_dir or plan.outdir / f"NNNNN-{plan.config.experiment.description}"
+        print(f"Dry run: would {'continue' if plan.continues else 'start'} {folder}")
+        return
+
+    from training import startup  # Imports torch.
+
+    if prefetch:
+        startup.prefetch(plan, scorer)
+    else:
+        startup.start(plan, scorer)
+
+
+def make_plan(flags: dict[str, Any], scorer: type[Scorer], verify: bool = True) -> Plan:
+    given = {name: _plain(name, value) for name, value in flags.items() if value is not None}
+    outdir, run_dir = (Path(given.pop(n)).expanduser() if n in given else None for n in ("outdir", "run_dir"))
+    if outdir and run_dir:
+        raise UserError("--outdir conflicts with --run-dir, which names the run folder itself")
+
+    source = Path(given.get("resume", os.devnull)).expanduser()
+    if source.is_dir() and (run_dir is None or source.resolve() == run_dir.resolve()):
+        if outdir and outdir.resolve() != source.resolve().parent:
+            raise UserError(
+                f"--resume={source} continues that run in place, so --outdir would have no effect; "
+                "to fine-tune from it, name one of its snapshots"
+            )
+        del given["resume"]
+        stored = Config.read(source)
+        config, dataset = _continue(stored, _inherited(stored, given) | given, scorer, verify)
+        return Plan(config, dataset, source, source.parent, continues=True)
+    if run_dir and (run_dir / OPTIONS_FILE).exists():
+        config, dataset = _continue(Config.read(run_dir), given, scorer, verify)
+        return Plan(config, dataset, run_dir, run_dir.parent, continues=True)
+    return Plan(*_start(given, scorer, verify), run_dir, outdir or Path(DEFAULT_OUTDIR), continues=False)
+
+
+def _plain(name: str, value: Any) -> Any:
+    """As it will come back from JSON, and valid from any working directory."""
+    if value == "" and isinstance(value, str):
+        raise UserError(f"{SPELLING[name]} is empty")
+    if name in PATH_FLAGS or (name == "resume" and Path(value).expanduser().exists()):
+        return str(Path(value).expanduser().absolute())
+    if name == "aug" and not value:
+        return ["noaug"]
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _ranks(given: Kwargs) -> int:
+    place = launched_place()
+    if place is None or place.world_size == 1:
+        return given.get("gpus", 1)
+    if given.get("gpus", place.world_size) != place.world_size:
+        raise UserError(f"--gpus={given['gpus']}, but {place.launcher} started {place.world_size} processes")
+    return place.world_size
+
+
+def _start(given: Kwargs, scorer: type[Scorer], verify: bool) -> tuple[Config, ImageFolderDataset]:
+    kwargs = {
+        "path": given.get("data") or str(demo.pictures()),
+        "resolution": given.get("resolution"),
+        "use_labels": given.get("cond", False),
+        "max_size": given.get("subset"),
+        "xflip": given.get("mirror", False),
+        "random_seed": given.get("seed", 0),
+        "num_channels": None,
+    }
+    source = None
+    if location := options.finetune_source(given):
+        from training import finetune  # Imports torch.
+
+        source = finetune.Source(location, given)
+        kwargs.update(resolution=kwargs["resolution"] or source.resolution, num_channels=source.channels)
+
+    def configure(dataset: ImageFolderDataset, content_hash: str) -> Config:
+        shape = {"resolution": dataset.resolution, "num_channels": dataset.num_channels}
+        data = options.DataFacts(
+            dataset.name, kwargs | shape, content_hash, len(dataset), *shape.values(), dataset.label_dim
+        )
+        execution = options.resolve_execution(given, dataset.resolution, _ranks(given))
+        experiment = options.resolve_experiment(given, data, execution)
+        scorer.check(execution)
+        return Config(source.adopt(experiment) if source else experiment, execution, given)
+
+    # A glance is enough to check the flags, which should not wait for every image to be decoded.
+    dataset = ImageFolderDataset(**kwargs, verify=False)
+    config = configure(dataset, "")
+    if verify:
+        dataset = ImageFolderDataset(**kwargs)
+        config = configure(dataset, dataset.content_hash)
+    return config, dataset
+
+
+def _inherited(stored: Config, given: Kwargs) -> Kwargs:
+    """The run's last flags, less those that cannot hold for the processes it now has."""
+    flags = dict(stored.flags)
+    if launched_place():
+        flags.pop("gpus", None)
+    if (stored.experiment.batch_size // _ranks(flags | given)) % flags.get("batch_gpu", 1):
+        del flags["batch_gpu"]
+    if "metrics" in given:
+        for name in ("metrics_data", "num_gen", "dinov2"):
+            if not given["metrics"] or (
+                name == "dinov2" and not presets.DINOV2_METRICS & set(given["metrics"])
+            ):
+                flags.pop(name, None)
+    return flags
+
+
+def _continue(
+    stored: Config, given: Kwargs, scorer: type[Scorer], verify: bool
+) -> tuple[Config, ImageFolderDataset]:
+    changes = []
+    for name in (str(option.name) for option in EXPERIMENT):
+        before, now = (flags.get(name, NEUTRAL.get(name)) for flags in (stored.flags, given))
+        moved = name in PATH_FLAGS and before and now  # The data is compared by content below.
+        if before != now and not moved:
+            changes.append(f"{SPELLING[name]} was {_spelled(before)} and is now {_spelled(now)}")
+    if changes:
+        raise UserError(f"this run cannot continue with other settings: {'; '.join(changes)}")
+
+    experiment = stored.experiment
+    kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
+    execution = options.resolve_execution(given, kwargs["resolution"], _ranks(given), experiment.batch_size)
+    scorer.check(execution)
+    dataset = ImageFolderDataset(**kwargs, verify=verify)
+    if verify and dataset.content_hash != experiment.training_set_hash:
+        raise UserError(
+            f"this run cannot continue: the data set changed, and {kwargs['path']} does not hold the images "
+            "and labels that it started on; to fine-tune on them, give --resume one of its snapshots"
+        )
+    experiment = replace(
+        experiment, training_set_kwargs=kwargs, features_weights=given.get("features_weights")
+    )
+    return Config(experiment, execution, given), dataset
+
+
+def _spelled(value: Any) -> str:
+    if value is None:
+        return "not given"
+    return (
+        ",".join(value) if isinstance(value, list) else str(int(value) if isinstance(value, bool) else value)
+    )

@@ -1,0 +1,117 @@
+"""Write, score and prune a run's snapshots."""
+
+import json
+import math
+
+from dnnlib import UserError
+from training.checkpoints import Ledger
+from training.dataset import ImageFolderDataset
+from training.run_folder import RunFolder
+from training.sample_grid import SampleGrid
+from training.scorer import Scorer
+from training.snapshots import save_snapshot
+from training.trainer import Trainer
+
+PREFIX, SUFFIX = "network-snapshot-", ".safetensors"
+BEST_FILE = "best.json"
+COLLAPSED_SPREAD = 0.1
+
+
+def stamp_of(snapshot: str) -> str:
+    return snapshot.removeprefix(PREFIX).removesuffix(SUFFIX)
+
+
+class SnapshotKeeper:
+    def __init__(
+        self,
+        trainer: Trainer,
+        dataset: ImageFolderDataset,
+        folder: RunFolder,
+        ledger: Ledger,
+        scorer: Scorer | None,
+    ) -> None:
+        self.trainer, self.dataset, self.folder, self.ledger, self.scorer = (
+            trainer,
+            dataset,
+            folder,
+            ledger,
+            scorer,
+        )
+        seed = trainer.experiment.random_seed
+        self.grid = SampleGrid(dataset, trainer.G_ema.z_dim, seed) if folder.writer else None
+
+    def write_first_pictures(self) -> None:
+        if self.grid:
+            self.grid.save_reals(self.folder.path / "reals.png")
+            self._write_fakes("_init")
+
+    def write(self) -> None:
+        stamp, trainer = self._stamp(), self.trainer
+        self.ledger.last_snapshot, self.ledger.unscored = f"{PREFIX}{stamp}{SUFFIX}", self.scorer is not None
+        if not self.folder.writer:
+            return
+        info = {
+            "kimg": trainer.images_shown / 1000,
+            "class_names": self.dataset.class_names,
+            "training_set_kwargs": trainer.experiment.training_set_kwargs,
+            "augment_p": trainer.status()["Progress/augment"],
+        }
+        save_snapshot(self.folder.path / self.ledger.last_snapshot, trainer.networks, info)
+        if (spread := self._write_fakes(stamp)) < COLLAPSED_SPREAD and self.ledger.tick > 1:
+            self.folder.say(
+                f"The samples have collapsed: they differ {spread:.0%} as much as the reals do. Try an earlier "
+                "snapshot, a lower --glr and --dlr, more augmentation, or with StyleGAN2 a higher --gamma"
+            )
+
+    def score(self) -> None:
+        """All ranks call this together."""
+        ledger = self.ledger
+        ledger.unscored = False
+        if self.scorer is None or ledger.last_snapshot is None:
+            return
+        try:
+            score = self.scorer(self.trainer.G_ema, self.folder.path / ledger.last_snapshot)
+        except Exception as error:  # No metric is worth the run.
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            self.folder.say(f"The metrics failed for {ledger.last_snapshot}, and training goes on: {cause}")
+            return
+        for line in score.lines:
+            self.folder.say(line)
+        self.folder.chart(
+            {f"Metrics/{k}": value for k, value in score.results.items()}, self.trainer.images_shown
+        )
+        best = ledger.best
+        if math.isfinite(score.cost) and (
+            not best or best["metric"] != score.metric or score.cost < best["cost"]
+        ):
+            value = next(iter(score.results.values()))
+            ledger.best = {
+                "snapshot": ledger.last_snapshot,
+                "metric": score.metric,
+                "value": value,
+                "cost": score.cost,
+            }
+
+    def tidy(self) -> None:
+        """Mark the best and apply `--keep`. Call once the state that records them is saved."""
+        best, keep = self.ledger.best, self.trainer.execution.keep
+        if best:
+            self.folder.replace(BEST_FILE, json.dumps(best) + "\n")
+        if keep is None or not self.folder.writer:
+            return
+        names = sorted(path.name for path in self.folder.path.glob(f"{PREFIX}*{SUFFIX}"))
+        names = [name for name in names if name <= (self.ledger.last_snapshot or "")]
+        protected = {self.ledger.last_snapshot, best and best["snapshot"]}
+        for name in [name for name in names if name not in protected][: max(len(names) - keep, 0)]:
+            (self.folder.path / name).unlink()
+
+    def _stamp(self) -> str:
+        """The kimg, with the remaining images after it where whole kimg would not tell snapshots apart."""
+        kimg, rest = divmod(self.trainer.images_shown, 1000)
+        taken = stamp_of(self.ledger.last_snapshot or "").startswith(f"{kimg:06}")
+        return f"{kimg:06}_{rest:03}" if taken or self.trainer.execution.kimg_per_tick < 1 else f"{kimg:06}"
+
+    def _write_fakes(self, stamp: str) -> float:
+        assert self.grid is not None
+        path, trainer = self.folder.path / f"fakes{stamp}.png", self.trainer
+        return self.grid.save_fakes(path, trainer.G_ema, trainer.execution.batch_gpu, trainer.device)
