@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 import tracemalloc
 
 import numpy as np
@@ -32,6 +33,11 @@ def dataset(tmp_path):
 def either_way(request, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setattr(loader, "MAX_RESIDENT_BYTES", 0)
+        monkeypatch.setattr(loader, "DEFAULT_WORKERS", 1)
+
+
+def children():
+    return set(psutil.Process().children())
 
 
 def served(dataset, positions, batch_size=4, **options):
@@ -49,14 +55,14 @@ def served(dataset, positions, batch_size=4, **options):
     return indices
 
 
-def test_each_epoch_is_a_new_permutation(dataset, either_way):
+def test_each_epoch_is_a_new_permutation(dataset):
     epochs = np.reshape(served(dataset, range(0, 56, 4)), (4, 14))
     assert (np.sort(epochs) == np.arange(14)).all()
     assert len(np.unique(epochs, axis=0)) == 4
     assert served(dataset, [0, 4], seed=1) != epochs[0, :8].tolist()
 
 
-def test_a_batch_depends_only_on_the_seed_and_the_position(dataset, either_way):
+def test_a_batch_depends_only_on_the_seed_and_the_position(dataset):
     sequence = served(dataset, [0], batch_size=300)
     random = np.random.default_rng(0)
     for _ in range(8):
@@ -69,11 +75,12 @@ def test_a_batch_depends_only_on_the_seed_and_the_position(dataset, either_way):
         assert together.tolist() == [sequence[position : position + size] for position in positions]
 
 
-def test_streamed_and_resident_batches_agree_far_into_a_run(dataset, monkeypatch):
-    positions = [10**15, 10**15 + 4]
-    resident = served(dataset, positions)
+def test_streamed_batches_equal_resident_ones_across_jumps(dataset, monkeypatch):
+    positions = [*range(0, 600, 10), 30, 30, 55, 10**15, 10**15 + 10]
+    options = {"batch_size": 10, "rank": 1, "world_size": 2, "seed": 3}
+    resident = served(dataset, positions, **options)
     monkeypatch.setattr(loader, "MAX_RESIDENT_BYTES", 0)
-    assert served(dataset, positions, workers=3) == resident
+    assert served(dataset, positions, workers=2, **options) == resident
 
 
 def test_a_small_set_is_read_once(dataset):
@@ -84,13 +91,24 @@ def test_a_small_set_is_read_once(dataset):
         assert torch.equal(batches.batch(40)[0], expected)
 
 
-def test_a_streamed_batch_is_decoded_before_it_is_asked_for(dataset, monkeypatch):
+def test_streamed_batches_are_decoded_ahead_and_a_dead_worker_is_reported(dataset, monkeypatch):
     monkeypatch.setattr(loader, "MAX_RESIDENT_BYTES", 0)
-    decoded, image = threading.Semaphore(0), dataset.image
-    monkeypatch.setattr(dataset, "image", lambda index: (image(index), decoded.release())[0])
-    with BatchLoader(dataset, 4, workers=2) as batches:
-        batches.batch(0)
-        assert all(decoded.acquire(timeout=30) for _ in range(3 * 4))
+    others = children()
+    with BatchLoader(dataset, 4, workers=1) as batches:
+        first = batches.batch(0)[0]
+        kept = first.clone()
+        time.sleep(0.5)
+        (worker,) = children() - others
+        worker.suspend()
+        # Ends the wait, with an error, if these batches were not ready.
+        killer = threading.Timer(5, worker.kill)
+        killer.start()
+        batches.batch(4), batches.batch(8), batches.batch(12)
+        killer.cancel()
+        assert torch.equal(first, kept)  # Although its slot has been filled again.
+        worker.kill()
+        with pytest.raises(UserError, match="has died"):
+            batches.batch(16)
 
 
 def test_a_file_that_vanishes_is_named(dataset, either_way):
@@ -99,13 +117,12 @@ def test_a_file_that_vanishes_is_named(dataset, either_way):
         batches.batch(0)
 
 
-def test_no_trace_is_left_in_random_state_or_threads(dataset, either_way):
+def test_no_trace_is_left_in_random_state_or_processes(dataset, either_way):
     def state():
-        return torch.get_rng_state().tolist(), str(np.random.get_state()), set(threading.enumerate())
+        return torch.get_rng_state().tolist(), str(np.random.get_state()), children()
 
-    served(dataset, [0])  # Starts tqdm's own thread.
     before = state()
-    served(dataset, range(0, 40, 4), seed=5, workers=2)
+    served(dataset, range(0, 40, 4), seed=5)
     assert state() == before
 
 
@@ -160,15 +177,19 @@ with loader.BatchLoader(ImageFolderDataset(sys.argv[1]), 4, workers=2) as batche
 """
 
 
-@pytest.mark.slow
-def test_streaming_survives_signals_to_the_group_and_starts_no_process(dataset):
+def test_streaming_survives_signals_and_kill_9_leaves_no_process(dataset):
     arguments = [sys.executable, "-c", TRAINER, dataset.path]
     with subprocess.Popen(arguments, cwd=ROOT, stdout=subprocess.PIPE, start_new_session=True) as trainer:
         try:
             assert int(trainer.stdout.readline()) == 0
+            workers = psutil.Process(trainer.pid).children(recursive=True)
+            assert len(workers) == 2
             for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+                for worker in workers:  # As a scheduler does.
+                    worker.send_signal(number)
                 os.killpg(trainer.pid, number)
                 assert int(trainer.stdout.readline()) == number
-            assert psutil.Process(trainer.pid).children(recursive=True) == []
         finally:
             trainer.kill()
+        # The workers hold the other end of this pipe too, so it closes only when they have gone.
+        assert trainer.communicate(timeout=30)[0] == b""

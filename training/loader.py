@@ -1,34 +1,27 @@
 """Training batches on the device, as a pure function of the seed and the number of images shown."""
 
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 import torch
 
 from dnnlib.cli import progress_bar
 from training.data.parallel import default_threads, parallel_map
+from training.data.prefetch import Prefetcher
 from training.dataset import ImageFolderDataset
 
 MAX_RESIDENT_BYTES = 1 << 30
+DEFAULT_WORKERS = 4
 MIN_BATCHES_AHEAD = 3
 IMAGES_AHEAD_PER_WORKER = 4
-
-
-class _PendingBatch(NamedTuple):
-    position: int
-    indices: np.ndarray
-    images: torch.Tensor  # On the host; whole once all tasks are done.
-    tasks: list[Future[None]]
 
 
 class BatchLoader:
     """Reads an endless sequence of shuffled epochs. Each rank takes its own slice of every batch.
 
-    A small set is decoded once and kept on the device. A large one is decoded ahead by `workers` threads.
-    Unlike processes, those die with the trainer and are not hit by signals sent to its process group.
+    A small set is decoded once and kept on the device. A large one is decoded ahead by `workers` processes.
     """
 
     def __init__(
@@ -51,28 +44,29 @@ class BatchLoader:
         self._seed = seed
         self._device = torch.device(device)
         self._image_shape = (dataset.num_channels, dataset.resolution, dataset.resolution)
-        self._workers = workers or default_threads()
-        self._batches_ahead = max(MIN_BATCHES_AHEAD, IMAGES_AHEAD_PER_WORKER * self._workers // self._share)
-        self._pool = ThreadPoolExecutor(self._workers, "loader")  # Starts no thread until it has work.
-        self._pending: deque[_PendingBatch] = deque()
-        small = dataset.num_originals * np.prod(self._image_shape) <= MAX_RESIDENT_BYTES
-        self._resident = self._decode_all() if small else None
+        self._images: torch.Tensor | Prefetcher
+        if dataset.num_originals * np.prod(self._image_shape) <= MAX_RESIDENT_BYTES:
+            self._images = self._decode_all()
+        else:
+            workers = workers or min(DEFAULT_WORKERS, default_threads())
+            self._capacity = max(MIN_BATCHES_AHEAD, IMAGES_AHEAD_PER_WORKER * workers // self._share)
+            self._queued: deque[int] = deque()  # The positions of the batches being decoded.
+            self._images = Prefetcher(dataset, self._share, self._capacity, workers)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
-        self._pending.clear()
-        self._resident = None
+        if isinstance(self._images, Prefetcher):
+            self._images.close()
 
     def batch(self, position: int) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's uint8 [n, C, H, W] and float32 [n, label_dim], after `position` images on all ranks."""
-        if self._resident is None:
-            indices, images = self._stream(position)
+        indices = self._indices(position)
+        if isinstance(self._images, Prefetcher):
+            images = self._stream(self._images, position)
         else:
-            indices = self._indices(position)
-            images = self._gather(self._resident, indices)
+            images = self._gather(self._images, indices)
         return images, self._to_device(self._dataset.labels(indices))
 
     def _indices(self, position: int) -> np.ndarray:
@@ -86,10 +80,12 @@ class BatchLoader:
         return np.concatenate(parts)
 
     def _to_device(self, array: np.ndarray) -> torch.Tensor:
+        """A copy, so the array may be overwritten at once."""
         tensor = torch.from_numpy(array)
         if self._device.type == "cuda":
-            tensor = tensor.pin_memory()  # A copy from pageable memory may wait for the device.
-        return tensor.to(self._device, non_blocking=True)
+            # A copy from pageable memory may wait for the device. PyTorch keeps the pinned block until done.
+            return tensor.pin_memory().to(self._device, non_blocking=True)
+        return tensor.to(self._device, copy=True)
 
     def _decode_all(self) -> torch.Tensor:
         count = self._dataset.num_originals
@@ -107,33 +103,23 @@ class BatchLoader:
             return images
         return torch.where(self._to_device(mirrored.astype(bool)).view(-1, 1, 1, 1), images.flip(3), images)
 
-    def _stream(self, position: int) -> tuple[np.ndarray, torch.Tensor]:
-        while self._pending and self._pending[0].position != position:  # The caller has jumped.
-            for task in self._pending.popleft().tasks:
-                task.cancel()
-        while len(self._pending) <= self._batches_ahead:
-            self._pending.append(self._start(position + len(self._pending) * self._batch_size))
-        batch = self._pending.popleft()
-        for task in batch.tasks:
-            task.result()
-        return batch.indices, batch.images.to(self._device, non_blocking=True)
+    def _stream(self, prefetcher: Prefetcher, position: int) -> torch.Tensor:
+        while self._queued and self._queued[0] != position:  # The caller has jumped.
+            self._queued.popleft()
+            prefetcher.get()
+        self._top_up(prefetcher, position)
+        self._queued.popleft()
+        images = self._to_device(prefetcher.get())
+        self._top_up(prefetcher, position + self._batch_size)
+        return images
 
-    def _start(self, position: int) -> _PendingBatch:
-        # Allocated here because a CUDA call from a worker would break a graph capture. PyTorch reuses a
-        # pinned block only after the copy from it has finished.
-        pinned = self._device.type == "cuda"
-        images = torch.empty(
-            self._share, *self._image_shape, dtype=torch.uint8, device="cpu", pin_memory=pinned
-        )
-        indices = self._indices(position)
-        rows = zip(images.numpy(), indices.tolist(), strict=True)
-        return _PendingBatch(position, indices, images, [self._pool.submit(self._fill, *row) for row in rows])
-
-    def _fill(self, row: np.ndarray, index: int) -> None:
-        row[:] = self._dataset.image(index)
+    def _top_up(self, prefetcher: Prefetcher, first_position: int) -> None:
+        while len(self._queued) < self._capacity:
+            self._queued.append(first_position + len(self._queued) * self._batch_size)
+            prefetcher.put(self._indices(self._queued[-1]))
 
 
-@lru_cache(maxsize=2)
+@lru_cache(maxsize=4)
 def _epoch_order(seed: int, epoch: int, size: int) -> np.ndarray:
     # RandomState, because NumPy keeps its stream fixed across releases and a resumed run needs that.
     return np.random.RandomState(np.random.PCG64([seed % 2**64, epoch])).permutation(size)

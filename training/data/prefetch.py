@@ -1,0 +1,121 @@
+"""Processes that decode batches into shared memory. Run as a module, this file is one of them.
+
+Threads would contend with the training step for the interpreter lock. `multiprocessing` would import the
+trainer, and with it torch, in every worker, and would leave its workers behind after `kill -9`.
+"""
+
+import itertools
+import mmap
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from io import FileIO
+from multiprocessing.connection import Connection, Pipe
+
+import numpy as np
+
+from dnnlib import UserError
+from training.dataset import ImageFolderDataset
+
+
+class Prefetcher:
+    """A queue of at most `capacity` batches: `put` indices, and `get` their images in the same order."""
+
+    def __init__(self, dataset: ImageFolderDataset, batch_size: int, capacity: int, workers: int) -> None:
+        shape = (capacity * batch_size, dataset.num_channels, dataset.resolution, dataset.resolution)
+        self._batch_size = batch_size
+        self._first_rows = itertools.cycle(range(0, shape[0], batch_size))
+        self._queued: deque[tuple[int, list[Connection]]] = deque()
+        with ExitStack() as stack, _anonymous_file() as memory, _reporting_death():
+            os.ftruncate(memory, int(np.prod(shape)))
+            self._rows = _map(memory, shape)
+            connections = [stack.enter_context(_worker(memory)) for _ in range(workers)]
+            for connection in connections:
+                connection.send((dataset, shape))
+            self._turns = itertools.cycle(connections)
+            self.close = stack.pop_all().close
+
+    def put(self, indices: np.ndarray) -> None:
+        first_row = next(self._first_rows)
+        jobs: dict[Connection, list[tuple[int, int]]] = {}
+        for job in enumerate(indices.tolist(), first_row):
+            jobs.setdefault(next(self._turns), []).append(job)
+        with _reporting_death():
+            for connection, rows in jobs.items():
+                connection.send(rows)
+        self._queued.append((first_row, list(jobs)))
+
+    def get(self) -> np.ndarray:
+        """uint8 [n, C, H, W], valid until the next `put`."""
+        first_row, connections = self._queued.popleft()
+        with _reporting_death():
+            faults = [connection.recv() for connection in connections]
+        if fault := next(filter(None, faults), None):
+            raise UserError(fault)
+        return self._rows[first_row : first_row + self._batch_size]
+
+
+@contextmanager
+def _anonymous_file() -> Iterator[int]:
+    """Having no name, it cannot be left behind, and a container's small /dev/shm does not limit it."""
+    with FileIO(os.memfd_create("batches")) if sys.platform == "linux" else tempfile.TemporaryFile() as file:
+        yield file.fileno()
+
+
+def _map(memory: int, shape: tuple[int, ...]) -> np.ndarray:
+    return np.frombuffer(mmap.mmap(memory, 0), np.uint8).reshape(shape)
+
+
+@contextmanager
+def _worker(memory: int) -> Iterator[Connection]:
+    ours, theirs = Pipe()
+    with theirs:
+        descriptors = (theirs.fileno(), memory)
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, *map(str, descriptors)],
+            pass_fds=descriptors,
+            stdin=subprocess.DEVNULL,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"},
+            start_new_session=True,  # Out of reach of Ctrl-C, even while it starts.
+        )
+    with ours, process:
+        try:
+            yield ours
+        finally:
+            process.kill()
+
+
+@contextmanager
+def _reporting_death() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, ConnectionError) as error:
+        raise UserError(
+            "a process that decodes images has died; if memory ran out, lower --workers"
+        ) from error
+
+
+def _serve(connection: Connection, memory: int) -> None:
+    # A scheduler signals every process of a job, and the trainer still needs batches to finish its step.
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+        signal.signal(number, signal.SIG_IGN)
+    with suppress(EOFError, ConnectionError):  # However the trainer ends, its end of the pipe closes.
+        dataset, shape = connection.recv()
+        rows = _map(memory, shape)
+        while True:
+            try:
+                for row, index in connection.recv():
+                    rows[row] = dataset.image(index)
+            except UserError as error:
+                connection.send(str(error))
+            else:
+                connection.send(None)
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]))
