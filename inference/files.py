@@ -10,13 +10,12 @@ from pathlib import Path
 
 import imageio_ffmpeg
 import numpy as np
-from PIL import Image
 
 from dnnlib import UserError, atomic_path
+from torch_utils.pictures import save_picture
 
 MAX_GRID_PIXELS = 2**28
 WRITER_THREADS = 8  # They wait for the disk much of the time.
-PNG_EFFORT = 1  # zlib's default of 6 takes several times as long on photographs, for a tenth fewer bytes.
 
 FFMPEG_PIXELS = {1: "gray", 3: "rgb24", 4: "rgba"}
 FFMPEG_OUTPUTS = {
@@ -33,13 +32,6 @@ def make_folder(path: Path) -> None:
         path.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise UserError(f"cannot create the folder {path}: {error.strerror}") from error
-
-
-def save_picture(path: Path, picture: np.ndarray) -> None:
-    """uint8 [H, W, C] as a PNG, which is grey if C is 1."""
-    image = Image.fromarray(picture[:, :, 0] if picture.shape[2] == 1 else picture)
-    with atomic_path(path) as partial:
-        image.save(partial, "PNG", compress_level=PNG_EFFORT)
 
 
 def save_pictures(pictures: Iterable[tuple[Path, np.ndarray]]) -> None:
@@ -62,11 +54,6 @@ def empty_grid(rows: int, columns: int, size: int, channels: int) -> np.ndarray:
             f"of {size} pixels fit"
         )
     return np.zeros((rows, size, columns, size, channels), np.uint8)
-
-
-def save_grid(path: Path, grid: np.ndarray) -> None:
-    rows, size, columns, _, channels = grid.shape
-    save_picture(path, grid.reshape(rows * size, columns * size, channels))
 
 
 def save_video(path: Path, frames: Iterable[np.ndarray], fps: int) -> None:

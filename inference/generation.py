@@ -17,6 +17,7 @@ from dnnlib.cli import progress_bar
 from inference import drs, files
 from inference.options import SEED_LIMIT
 from inference.renderer import Renderer, batches, latents, require_stylegan2
+from torch_utils.pictures import save_grid
 from torch_utils.precision import set_precision
 from training.models import load_networks
 
@@ -116,7 +117,7 @@ def generate(options: GenerateOptions) -> None:
     files.save_pictures(named_pictures())
     print(f"Wrote {total:,} picture{'s' * (total > 1)} to {options.outdir}")
     if grid is not None:
-        files.save_grid(options.outdir / "grid.png", grid)
+        save_grid(options.outdir / "grid.png", grid)
         print(f"Wrote {options.outdir / 'grid.png'}")
     if options.video is not None:
         frames = renderer.pictures(closed_curve(codes(), frames_per_step), total * frames_per_step, "Video")

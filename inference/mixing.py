@@ -11,6 +11,7 @@ import torch
 from dnnlib import UserError
 from inference import files
 from inference.renderer import Renderer, require_stylegan2
+from torch_utils.pictures import save_grid
 from training.models import load_networks
 
 DEFAULT_STYLES = range(7)
@@ -53,5 +54,5 @@ def mix_styles(
 
     files.make_folder(outdir)
     files.save_pictures(named_pictures())
-    files.save_grid(outdir / "grid.png", grid)
+    save_grid(outdir / "grid.png", grid)
     print(f"Wrote {len(cells):,} pictures and grid.png to {outdir}")

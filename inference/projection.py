@@ -17,6 +17,7 @@ from inference import files
 from inference.renderer import Renderer, noise_maps, require_stylegan2, to_pictures
 from metrics.detectors import DETECTORS
 from metrics.perceptual_path_length import LARGEST_SIZE, SMALLEST_SIZE
+from torch_utils.pictures import save_picture
 from training.data import images
 from training.data.faults import explain
 from training.data.transforms import center_crop
@@ -50,8 +51,8 @@ def project_file(
     history = project(G, renderer.label, wanted, lpips, num_steps)
     ws = history[:, None].expand(-1, G.num_ws, -1)
 
-    files.save_picture(outdir / "proj.png", to_pictures(renderer.images(ws[-1:]))[0])
-    files.save_picture(outdir / "target.png", picture)
+    save_picture(outdir / "proj.png", to_pictures(renderer.images(ws[-1:]))[0])
+    save_picture(outdir / "target.png", picture)
     with atomic_path(outdir / "projected_w.npz") as partial, partial.open("wb") as file:
         np.savez(file, w=ws[-1:].cpu().numpy())
     if save_video:

@@ -10,12 +10,15 @@ from torch import Tensor
 
 from dnnlib import EasyDict, UserError
 from dnnlib.cli import progress_bar
+from inference.cpu_synthesis import PreparedSynthesis
 from torch_utils.launch import pick_device
+from torch_utils.pictures import quantise
 from torch_utils.precision import best_precision, set_precision
 from training.networks import stylegan2
 
-# Pixels in a default batch. A CPU is fastest while feature maps stay in its cache.
-BATCH_PIXELS = {"cpu": 2**15, "cuda": 2**21}
+# Pixels in a default batch. A CPU is fastest while feature maps stay in its cache, which
+# `PreparedSynthesis` sees to by itself.
+BATCH_PIXELS = {"cpu": 2**15, "cuda": 2**21, "prepared": 2**23}
 MAX_DEFAULT_BATCH = 64
 
 
@@ -68,8 +71,7 @@ def to_pictures(images: Tensor) -> np.ndarray:
     """[B, C, H, W] in [-1, 1] to uint8 [B, H, W, C]."""
     if not images.sum().isfinite():
         raise UserError("the generator's output is not finite: its training diverged, or the file is damaged")
-    levels = (images * 127.5 + 128).clamp(0, 255).to(torch.uint8)
-    return levels.permute(0, 2, 3, 1).contiguous().cpu().numpy()
+    return quantise(images).permute(0, 2, 3, 1).contiguous().cpu().numpy()
 
 
 def batches(items: Iterable[Any], size: int) -> Iterator[list[Any]]:
@@ -103,8 +105,6 @@ class Renderer:
         self.truncation_psi, self.noise_mode = truncation_psi, noise_mode
         self.device = pick_device(device)
         self.label = class_label(class_name, G.c_dim * labelled, networks.class_names).to(self.device)
-        fitting = BATCH_PIXELS[self.device.type] // G.img_resolution**2
-        self.batch = batch or min(max(fitting, 1), MAX_DEFAULT_BATCH)
         self.G = G.to(self.device)
         if precision == "auto":
             fp16_safe = any(getattr(module, "use_fp16", False) for module in G.modules())
@@ -112,6 +112,11 @@ class Renderer:
         elif self.device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # On by default, and no more exact than float16.
         set_precision(G, precision)
+        self.synthesis: Any = getattr(G, "synthesis", None)
+        route = self.device.type
+        if self.synthesis is not None and (route, precision) == ("cpu", "fp32"):
+            self.synthesis, route = PreparedSynthesis(self.synthesis), "prepared"
+        self.batch = batch or min(max(BATCH_PIXELS[route] // G.img_resolution**2, 1), MAX_DEFAULT_BATCH)
 
     def labels(self, count: int) -> Tensor:
         return self.label.expand(count, -1)
@@ -143,5 +148,5 @@ class Renderer:
 
     def _synthesise(self, codes: Tensor) -> Tensor:
         if isinstance(self.G, stylegan2.Generator):
-            return self.G.synthesis(codes, noise_mode=self.noise_mode)
+            return self.synthesis(codes, noise_mode=self.noise_mode)
         return self.G(codes, self.labels(len(codes)), noise_mode=self.noise_mode)

@@ -207,6 +207,8 @@ def test_help_needs_no_torch():
 @pytest.mark.parametrize("timestep", [False, True])
 def test_drs_keeps_seeds_that_the_discriminator_prefers(tmp_path, timestep):
     path, networks = saved_stylegan2(tmp_path, ["a", "b"], timestep=timestep)
+    networks["D"].b4.out.weight.data *= 200  # A new D hardly tells samples apart.
+    save_snapshot(path, networks, {"class_names": ["a", "b"]})
     flags = ["--seeds=0-59", "--class=b", "--drs", "--drs-burn-in=256"]
     output = generate(path, tmp_path / "out", *flags).stdout
     kept = sorted(int(file.stem[4:]) for file in (tmp_path / "out").iterdir())
