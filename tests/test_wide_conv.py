@@ -4,9 +4,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.helpers import relative_error
-from torch_utils.ops import matmul_conv
 from torch_utils.ops.upsampled_conv import mix_then_spread, spread_then_blur
-from torch_utils.ops.wide_conv import WideConvolution
+from torch_utils.ops.wide_conv import WideConvolution, weight_grad
 
 
 def assert_same_function(actual, expected, x, weight):
@@ -34,9 +33,8 @@ def test_upsampled_convolution(function, seed):
 @pytest.mark.parametrize(
     ("sides", "size", "stride", "padding", "transposed"),
     [
-        ((32, 36), 3, 1, 1, False),  # Winograd, several images to a band
-        ((72, 68), 3, 1, 1, False),  # Winograd, uneven bands to an image
-        ((50, 47), 3, 1, 1, False),
+        ((20, 30), 3, 1, 1, False),  # Several images to a band
+        ((50, 47), 3, 1, 1, False),  # Uneven bands to an image
         ((15, 14), 4, 2, 1, False),
         ((7, 7), 4, 1, 0, False),
         ((6, 9), 3, 2, 0, True),
@@ -52,13 +50,7 @@ def test_wide_convolution(layout, sides, size, stride, padding, transposed):
     )
 
 
-def test_operators_declare_their_results():
+def test_operator_declares_its_result():
     x, grad = torch.randn(2, 4, 8, 8), torch.randn(2, 6, 8, 8)
-    for operator, arguments in [
-        (matmul_conv.winograd, (x, torch.randn(6, 4, 3, 3))),
-        (matmul_conv.winograd_weight_grad, (x, grad)),
-        (matmul_conv.weight_grad, (x, grad, 5, 1, 2)),
-    ]:
-        real = operator(*arguments)
-        declared = operator(*(a.to("meta") if torch.is_tensor(a) else a for a in arguments))
-        assert (declared.shape, declared.stride()) == (real.shape, real.stride())
+    real, declared = (weight_grad(x.to(device), grad.to(device), 5, 1, 2) for device in ("cpu", "meta"))
+    assert (declared.shape, declared.stride()) == (real.shape, real.stride())

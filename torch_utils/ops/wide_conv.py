@@ -1,7 +1,7 @@
-"""Convolution that hands wide float32 layers to `matmul_conv` on AVX2 processors.
+"""Convolution whose weight gradient is a matrix product, for wide float32 layers on AVX2 processors.
 
-There oneDNN has no Winograd kernels, and its channels-last weight gradient runs at between a fifth and
-a half of the rate of its forward pass. Everywhere else this is PyTorch's own convolution.
+There oneDNN's channels-last weight gradient runs at between a fifth and a half of the rate of its
+forward pass. Everywhere else this is PyTorch's own convolution.
 """
 
 from typing import Any
@@ -10,17 +10,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
-
-from torch_utils.ops import matmul_conv
+from torch.nn.grad import conv2d_input
 
 MIN_CHANNELS = 64  # With fewer, copying patches costs more than it saves.
-MIN_WINOGRAD_SIDE = 32  # Below this, transforming the weights does.
+BAND_PIXELS = 2048  # Enough for an efficient product, and few enough for the patches to stay in cache.
 
 
 def convolve(x: Tensor, weight: Tensor, stride: int, padding: int, transposed: bool = False) -> Tensor:
     """`F.conv2d` or `F.conv_transpose2d`, without bias. Differentiable once."""
     if (
-        x.is_cpu
+        weight.requires_grad
+        and x.is_cpu
         and x.dtype == torch.float32
         and min(weight.shape[:2]) >= MIN_CHANNELS
         and torch.backends.cpu.get_cpu_capability() == "AVX2"
@@ -39,27 +39,41 @@ class WideConvolution(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, stride: int, padding: int, transposed: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.geometry = stride, padding, transposed
-        ctx.tiled = (*weight.shape[2:], *ctx.geometry) == (3, 3, 1, 1, False) and all(
-            side >= MIN_WINOGRAD_SIDE and side % matmul_conv.TILE == 0 for side in x.shape[2:]
-        )
-        return matmul_conv.winograd(x, weight) if ctx.tiled else _pytorch(x, weight, *ctx.geometry)
+        return _pytorch(x, weight, stride, padding, transposed)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (stride, padding, transposed) = ctx.saved_tensors, ctx.geometry
-        x_grad = weight_grad = None
-        if ctx.needs_input_grad[0]:
-            if ctx.tiled:
-                x_grad = matmul_conv.winograd(grad, weight.flip(2, 3).transpose(0, 1))
-            elif transposed:
-                x_grad = F.conv2d(grad, weight, None, stride, padding)
-            else:
-                x_grad = torch.nn.grad.conv2d_input(x.shape, weight, grad, stride, padding)
-        if ctx.needs_input_grad[1]:
-            if ctx.tiled:
-                weight_grad = matmul_conv.winograd_weight_grad(x, grad)
-            else:
-                fine, coarse = (grad, x) if transposed else (x, grad)
-                weight_grad = matmul_conv.weight_grad(fine, coarse, weight.shape[2], stride, padding)
-        return x_grad, weight_grad, None, None, None
+        x_grad = None
+        if ctx.needs_input_grad[0] and transposed:
+            x_grad = F.conv2d(grad, weight, None, stride, padding)
+        elif ctx.needs_input_grad[0]:
+            x_grad = conv2d_input(x.shape, weight, grad, stride, padding)
+        fine, coarse = (grad, x) if transposed else (x, grad)
+        return x_grad, weight_grad(fine, coarse, weight.shape[2], stride, padding), None, None, None
+
+
+# An operator of its own, so that tracing does not unroll the loop.
+@torch.library.custom_op("frugan::weight_grad", mutates_args=())
+def weight_grad(x: Tensor, grad: Tensor, size: int, stride: int, padding: int) -> Tensor:
+    """A convolution's gradient by its weight: each pixel of `grad` times its patch of x, summed."""
+    result = _empty_weight(x, grad, size).zero_()
+    total = result.permute(0, 2, 3, 1).view(len(result), -1)
+    x, grad = x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1)
+    if padding:
+        x = F.pad(x, (0, 0, padding, padding, padding, padding))
+    patches = x.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
+    batch, height, width, channels = grad.shape
+    # A band is several small images, or some rows of a large one.
+    images, rows = max(BAND_PIXELS // (height * width), 1), max(BAND_PIXELS // width, 1)
+    for image in range(0, batch, images):
+        for row in range(0, height, rows):
+            band = slice(image, image + images), slice(row, row + rows)
+            total.addmm_(grad[band].reshape(-1, channels).T, patches[band].reshape(-1, total.shape[1]))
+    return result
+
+
+@weight_grad.register_fake
+def _empty_weight(x: Tensor, grad: Tensor, size: int, *_: int) -> Tensor:
+    return x.new_empty(grad.shape[1], size, size, x.shape[1]).permute(0, 3, 1, 2)
