@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.nn.grad import conv2d_input
 
+from torch_utils.ops.matmul_conv import _bands, _windows
+
 MIN_CHANNELS = 64  # With fewer, copying patches costs more than it saves.
 BAND_PIXELS = 2048  # Enough for an efficient product, and few enough for the patches to stay in cache.
 
@@ -60,17 +62,8 @@ def weight_grad(x: Tensor, grad: Tensor, size: int, stride: int, padding: int) -
     """A convolution's gradient by its weight: each pixel of `grad` times its patch of x, summed."""
     result = _empty_weight(x, grad, size).zero_()
     total = result.permute(0, 2, 3, 1).view(len(result), -1)
-    x, grad = x.permute(0, 2, 3, 1), grad.permute(0, 2, 3, 1)
-    if padding:
-        x = F.pad(x, (0, 0, padding, padding, padding, padding))
-    patches = x.unfold(1, size, stride).unfold(2, size, stride).permute(0, 1, 2, 4, 5, 3)
-    batch, height, width, channels = grad.shape
-    # A band is several small images, or some rows of a large one.
-    images, rows = max(BAND_PIXELS // (height * width), 1), max(BAND_PIXELS // width, 1)
-    for image in range(0, batch, images):
-        for row in range(0, height, rows):
-            band = slice(image, image + images), slice(row, row + rows)
-            total.addmm_(grad[band].reshape(-1, channels).T, patches[band].reshape(-1, total.shape[1]))
+    for patches, pixels in _bands(_windows(x, size, stride, padding), _windows(grad, 1, 1), BAND_PIXELS):
+        total.addmm_(pixels.reshape(-1, len(total)).T, patches.reshape(-1, total.shape[1]))
     return result
 
 
