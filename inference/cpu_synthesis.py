@@ -5,8 +5,10 @@ finish each band of its output in place, while that band is still in cache.
 """
 
 import copy
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -15,11 +17,13 @@ from torch import Tensor, nn
 
 from torch_utils.ops.bias_act import activation_funcs
 from torch_utils.ops.conv2d_resample import conv2d_resample
-from torch_utils.ops.matmul_conv import BAND_TILES, TILE, _bands, _transformed, _transforms, _windows
+from torch_utils.ops.toom_cook import SPAN, TILE, A, B, G, on_both_axes
 from training.networks.stylegan2 import EPSILON, SynthesisLayer, SynthesisNetwork
 
+FROM_INPUT, FROM_WEIGHT, TO_OUTPUT = map(on_both_axes, (B, G, A))
 LEAKY_RELU = activation_funcs["lrelu"]
 MAX_KERNEL_ENTRIES = 2**19  # in × out × up²; Winograd's domain holds 36 floats for each.
+BAND_TILES = 256
 MAX_WORKERS = 8  # Beyond this they would queue for Python's lock.
 BLOCK_VALUES = 2**21  # A batch is split when a block's output would be larger.
 
@@ -89,7 +93,7 @@ class PreparedLayer(nn.Module):
         response = conv2d_resample(pixel, taps, layer.resample_filter, up, 1, 1, flip_weight=up == 1)
         shares = response.reshape(9, 3, up, 3, up).flip(1, 3).permute(2, 4, 1, 3, 0).reshape(up**2, 9, 9)
         by_tap = weight.permute(2, 3, 1, 0).reshape(9, -1)
-        kernel = ((_transforms()[1] @ shares).flatten(0, 1) @ by_tap).view(up**2, 36, weight.shape[1], -1)
+        kernel = ((FROM_WEIGHT @ shares).flatten(0, 1) @ by_tap).view(up**2, SPAN**2, weight.shape[1], -1)
         self.kernel = kernel.permute(1, 2, 0, 3).flatten(2)  # [36, in, up²·out]
 
     def forward(self, x: Tensor, w: Tensor, noise_mode: str, gain: float = 1) -> Tensor:
@@ -107,24 +111,30 @@ class PreparedLayer(nn.Module):
         bias = layer.bias * scale
         noisy = layer.use_noise and noise_mode != "none"
         noise = layer._noise(x, noise_mode) * (layer.noise_strength * scale) if noisy else x.new_zeros(())
-        targets, demodulations, noises = (
-            _windows(t.expand(y.shape), TILE * up, TILE * up)
-            .unflatten(4, (TILE, up))
-            .unflatten(3, (TILE, up))
-            for t in (y, demodulation[:, :, None, None], noise)
-        )  # Each [B, rows, columns, TILE, up, TILE, up, out].
-        from_input, _, from_output = _transforms()
-        for (source, target), (factor, grain) in zip(
-            _bands(_windows(padded, TILE + 2, TILE), targets, BAND_TILES),
-            _bands(demodulations, noises, BAND_TILES),
-            strict=True,
-        ):
-            tiles = from_output.T @ (_transformed(from_input, source) @ self.kernel).flatten(1)
-            tiles = tiles.view(TILE, TILE, *target.shape[:3], up, up, -1).permute(2, 3, 4, 0, 5, 1, 6, 7)
-            torch.addcmul(bias, tiles, factor, out=target)
+        sources = padded.unfold(2, SPAN, TILE).unfold(3, SPAN, TILE).permute(4, 5, 0, 2, 3, 1)
+        tiled = [_tiles(t.expand(y.shape), up) for t in (y, demodulation[:, :, None, None], noise)]
+        for images, rows in _bands(batch, side // TILE):
+            target, factor, grain = (t[images, rows] for t in tiled)
+            inputs = FROM_INPUT @ sources[:, :, images, rows].reshape(SPAN**2, -1)
+            outputs = TO_OUTPUT @ (inputs.view(SPAN**2, -1, channels) @ self.kernel).flatten(1)
+            outputs = outputs.view(TILE, TILE, len(target), -1, side // TILE, up, up, len(bias))
+            torch.addcmul(bias, outputs.permute(2, 3, 0, 5, 4, 1, 6, 7), factor, out=target)
             if noisy:
                 target += grain
             F.leaky_relu_(target, LEAKY_RELU.def_alpha)
             if layer.conv_clamp is not None:
                 target.clamp_(-layer.conv_clamp * gain, layer.conv_clamp * gain)
         return y
+
+
+def _tiles(maps: Tensor, up: int) -> Tensor:
+    """[B, C, H, W] viewed as [B, tile rows, TILE, up, tile columns, TILE, up, C]."""
+    return maps.permute(0, 2, 3, 1).unflatten(2, (-1, TILE, up)).unflatten(1, (-1, TILE, up))
+
+
+def _bands(batch: int, tiles_per_side: int) -> Iterator[tuple[slice, slice]]:
+    """About `BAND_TILES` tiles at a time: several small images, or some tile rows of a large one."""
+    rows = max(BAND_TILES // tiles_per_side, 1)
+    images = max(rows // tiles_per_side, 1)
+    for image, row in product(range(0, batch, images), range(0, tiles_per_side, rows)):
+        yield slice(image, image + images), slice(row, row + rows)
