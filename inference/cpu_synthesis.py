@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -64,12 +64,12 @@ class PreparedSynthesis:
         results = []
         for start in range(0, len(ws), size):
             part = slice(start, start + size)
-            state = block(*(t if t is None else t[part] for t in (x, img, ws)), noise_mode=noise_mode)
-            results.append(self._from_block(index + 1, *state, ws[part, block.num_conv :], noise_mode))
+            features, rgb = block(*(t if t is None else t[part] for t in (x, img, ws)), noise_mode=noise_mode)
+            results.append(self._from_block(index + 1, features, rgb, ws[part, block.num_conv :], noise_mode))
         return torch.cat(results)
 
 
-def _suits(layer: nn.Module) -> bool:
+def _suits(layer: nn.Module) -> TypeGuard[SynthesisLayer]:
     return (
         isinstance(layer, SynthesisLayer)
         and layer.activation == "lrelu"

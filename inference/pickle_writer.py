@@ -70,12 +70,14 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, nn.Module):
             return NotImplemented
-        arguments = getattr(obj, "init_kwargs", {})
+        arguments = {  # NVIDIA's code reaches into the nested ones by attribute.
+            name: EasyDict(value) if isinstance(value, dict) else value
+            for name, value in getattr(obj, "init_kwargs", {}).items()
+        }
         if isinstance(obj, stylegan2.Generator):
             # Programs that rebuild it with stylegan3's classes would get other defaults for these.
-            arguments["synthesis_kwargs"] = {"conv_clamp": None, "num_fp16_res": 0} | arguments[
-                "synthesis_kwargs"
-            ]
+            arguments["synthesis_kwargs"].setdefault("conv_clamp", None)
+            arguments["synthesis_kwargs"].setdefault("num_fp16_res", 0)
         record = {
             "type": "class",
             "version": PERSISTENCE_VERSION,

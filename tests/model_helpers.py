@@ -37,10 +37,10 @@ def saved_stylegan2(folder, class_names=(), name="model.safetensors", **kwargs):
     return folder / name, networks
 
 
-def saved_fastgan(folder, c_dim=0, lite=False, resolution=32):
+def saved_fastgan(folder, c_dim=0, lite=False, resolution=32, width=8):
     """A snapshot without D, so that any attempt to build one fails."""
-    G = fastgan.Generator(c_dim, resolution, 3, z_dim=8, lite=lite, channel_max=8).requires_grad_(False)
-    for _ in range(20):  # Settles BatchNorm's running statistics.
+    G = fastgan.Generator(c_dim, resolution, 3, z_dim=8, lite=lite, channel_max=width).requires_grad_(False)
+    for _ in range(8):  # Settles BatchNorm's running statistics.
         G(torch.randn(4, 8), torch.eye(c_dim)[torch.arange(4) % c_dim] if c_dim else None)
     save_snapshot(folder / "fastgan.safetensors", {"G_ema": G}, {})
     return folder / "fastgan.safetensors", G.eval()

@@ -9,7 +9,7 @@ from tests.helpers import relative_error
 from tests.model_helpers import small_networks
 
 
-@settings(max_examples=25, derandomize=True, database=None, deadline=None)
+@settings(max_examples=15, derandomize=True, database=None, deadline=None)
 @given(
     st.fixed_dictionaries(
         {

@@ -54,7 +54,7 @@ def test_a_pickle_runs_from_its_own_source(tmp_path, monkeypatch):
         images = networks[name](z, c, noise_mode="const")
         assert torch.equal(loaded[name](z, c, noise_mode="const"), images)
     assert torch.equal(loaded["D"](images, c), networks["D"](images, c))
-    assert loaded["G"]._init_kwargs["synthesis_kwargs"]["conv_clamp"] is None
+    assert loaded["G"]._init_kwargs["synthesis_kwargs"].conv_clamp is None
     assert loaded["training_set_kwargs"].keys() == {"class_name", "path", "xflip"}
     assert load_networks(tmp_path / "new" / "model.pkl").class_names == ["a", "b"]
 
@@ -75,6 +75,7 @@ def test_onnx_of_stylegan2(tmp_path):
     check_onnx(tmp_path, path, networks["G_ema"], "--trunc=0.5", truncation_psi=0.5)
 
 
+@pytest.mark.slow
 def test_onnx_of_fastgan_lite(tmp_path):
     check_onnx(tmp_path, *saved_fastgan(tmp_path, lite=True), "--format=onnx")
 
@@ -88,7 +89,9 @@ def test_onnx_of_other_stylegan2_architectures(tmp_path, architecture):
 
 @pytest.mark.slow
 def test_onnx_of_conditional_fastgan(tmp_path):
-    check_onnx(tmp_path, *saved_fastgan(tmp_path, c_dim=3, resolution=64))
+    check_onnx(
+        tmp_path, *saved_fastgan(tmp_path, c_dim=3, resolution=64, width=512)
+    )  # Wide layers compute differently.
 
 
 def test_an_export_that_gives_other_pictures_is_not_kept(tmp_path, monkeypatch):

@@ -6,14 +6,11 @@ import torch
 from PIL import Image
 
 from inference import projection
-from metrics.detectors import DETECTORS
+from metrics import detectors
+from metrics.detectors import DETECTORS, Lpips
 from tests.helpers import invoke, refusal
+from tests.metrics_helpers import PixelDistance
 from tests.model_helpers import read_picture, saved_stylegan2, small_networks
-
-
-class PixelDistance(torch.nn.Module):
-    def forward(self, first, second):
-        return (first - second).square().mean((1, 2, 3))
 
 
 @pytest.fixture
@@ -71,3 +68,24 @@ def test_bad_targets(tmp_path, pixel_distance):
     assert "cannot read the target" in refusal("projector", *flags, f"--target={path}")
     Image.new("RGB", (64, 64)).save(tmp_path / "target.png")
     assert "would replace the target" in refusal("projector", *flags, f"--target={tmp_path / 'target.png'}")
+
+
+@pytest.mark.slow
+def test_the_search_descends_through_lpips(tmp_path, monkeypatch):
+    """With random weights, and without VGG's large dense layers, which LPIPS never reads."""
+    from torchvision.models import vgg
+
+    features = vgg.make_layers(vgg.cfgs["D"])
+    for layer in features.modules():
+        if isinstance(layer, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    monkeypatch.setattr(detectors, "load_file", lambda path: {})
+    monkeypatch.setattr(detectors, "timm_network", lambda *_: torch.nn.ModuleDict({"features": features}))
+    widths = enumerate((64, 128, 256, 512, 512))
+    torch.save({f"lin{i}.model.1.weight": torch.rand(1, n, 1, 1) for i, n in widths}, tmp_path / "lin.pth")
+    lpips = Lpips(None, tmp_path / "lin.pth").requires_grad_(False)
+    G, label = small_networks(resolution=32, use_noise=False)["G_ema"], torch.zeros(1, 0)
+    target = G(torch.randn(1, 8), label)
+    history = projection.project(G, label, target, lpips, 60)
+    first, last = (lpips(G.synthesis(w.expand(1, G.num_ws, -1)), target) for w in history[[0, -1]])
+    assert last < first / 2
