@@ -42,13 +42,8 @@ from inference import options
 )
 @click.option("--fps", type=click.IntRange(1, 120), help="Video frames a second.  [default: 25]")
 @click.option("--drs", is_flag=True, help="Replace the seeds that the discriminator rejects with later ones.")
-@click.option(
-    "--drs-percentile",
-    type=click.FloatRange(0, 100),
-    callback=options.finite,
-    help="Higher is stricter.  [default: 80]",
-)
-@click.option("--drs-burn-in", type=click.IntRange(1), help="Samples scored beforehand.  [default: 12800]")
+@options.drs_percentile
+@options.drs_burn_in
 @options.batch
 @options.device
 @click.option(

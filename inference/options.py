@@ -70,3 +70,12 @@ device = click.option(
 batch = click.option(
     "--batch", type=click.IntRange(1, 4096), help="Pictures computed at once.  [default: suits the model]"
 )
+drs_percentile = click.option(
+    "--drs-percentile",
+    type=click.FloatRange(0, 100),
+    callback=finite,
+    help="Higher is stricter.  [default: 80]",
+)
+drs_burn_in = click.option(
+    "--drs-burn-in", type=click.IntRange(1), help="Samples scored beforehand.  [default: 12800]"
+)

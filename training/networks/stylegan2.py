@@ -518,7 +518,8 @@ class Discriminator(nn.Module):
             dict(part or {}) for part in (block_kwargs, mapping_kwargs, epilogue_kwargs)
         )
         block.pop("fp16_channels_last", None)  # Always on.
-        self._arguments = arguments | {
+        self._arguments = {
+            **arguments,
             "block_kwargs": block,
             "mapping_kwargs": mapping,
             "epilogue_kwargs": epilogue,
