@@ -33,7 +33,8 @@ class FilteredGenerator(nn.Module):
 
     def forward(self, z: Tensor, c: Tensor) -> Tensor:
         # Each batch starts from the burn-in's state, or it would depend on what its rank drew before.
-        sampler, kept = copy.copy(self.sampler), []
+        sampler = copy.copy(self.sampler)
+        kept: list[Tensor] = []
         while len(kept) < len(z):
             images = self.G(z, c)
             keep = torch.rand(len(z)) < sampler.probability(sampler.score(images, c))

@@ -92,8 +92,15 @@ def score(options: ScoreOptions) -> None:
         for path in prefetch(options.metrics, options.dinov2 or "large"):
             print(f"Verified {path}")
         return
-    task = _score_folder if options.network is None else _score_network
-    launch(task, options, processes=options.gpus, device=options.device)
+    launch(_score_on_rank, options, processes=options.gpus, device=options.device)
+
+
+def _score_on_rank(device: torch.device, options: ScoreOptions) -> None:
+    try:
+        (_score_folder if options.network is None else _score_network)(device, options)
+    except torch.OutOfMemoryError as error:
+        advice = f"--batch={options.batch // 2}" if options.batch > 1 else "--device=cpu"
+        raise UserError(f"the GPU ran out of memory; try {advice}") from error
 
 
 def _score_folder(device: torch.device, options: ScoreOptions) -> None:

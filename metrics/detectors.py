@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -61,7 +62,7 @@ def resize_like_pillow(images: Tensor) -> Tensor:
     return pixels
 
 
-def timm_network(name: str, state: dict[str, Tensor], **options: int) -> nn.Module:
+def timm_network(name: str, state: dict[str, Tensor], **options: Any) -> nn.Module:
     import timm
 
     with torch.device("meta"):  # Initialising weights takes longer than loading them.

@@ -24,6 +24,7 @@ from metrics.ranks import on_first_rank
 from metrics.registry import BATCH_SIZE, Metric, check_names
 from metrics.results import Line, Scores, append_lines, picture_name, result_line, snapshot_name
 from metrics.samples import GeneratedImages, Images, ImageSet, RealImages, ShuffledImages
+from torch_utils.precision import set_precision
 
 
 class ShapeMismatch(UserError):
@@ -95,7 +96,11 @@ class Evaluator:
         """`picture` is where `memorization` draws its closest pairs."""
         self._check(training_set, hasattr(G, "mapping"))
         labels = self.label_source(G.c_dim, training_set)
-        samples = partial(GeneratedImages, copy.deepcopy(G).eval(), labels, device=self.device)
+        G = copy.deepcopy(G).eval()
+        # Not training's precision: a snapshot must score the same during the run and afterwards.
+        has_fp16_blocks = any(getattr(module, "use_fp16", False) for module in G.modules())
+        set_precision(G, "fp16" if has_fp16_blocks and self.device.type == "cuda" else "fp32")
+        samples = partial(GeneratedImages, G, labels, device=self.device)
         return self._score(samples, training_set, snapshot, picture)
 
     def score_images(self, images: ImageSet, picture: Path | None = None) -> list[Line]:

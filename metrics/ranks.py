@@ -36,7 +36,7 @@ def in_blocks(
 ) -> Iterator[T]:
     """`work` on each block of range(count), in order, on every rank. Each block is computed by one rank.
 
-    Ranks meet after every block, so that none waits long enough to take another for dead.
+    Ranks meet after every block, so that messages stay small and a failure shows at once.
     """
     ranks, rank = distributed.world_size(), distributed.rank()
     blocks = [range(start, min(start + block, count)) for start in range(0, count, block)]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dnnlib import UserError
+from torch_utils.pictures import quantise
 
 
 class ImageSet(Protocol):
@@ -98,7 +99,7 @@ class GeneratedImages:
             z, c, noise_seed = self.inputs(group)
             with seeded(noise_seed, self.device):
                 images = checked(self.G(z, c))
-            self._latest = group, (images.float() * 127.5 + 128).clamp(0, 255).to(torch.uint8)
+            self._latest = group, quantise(images)
         return self._latest[1]
 
 

@@ -14,7 +14,13 @@ from inference.filtered_generator import FilteredGenerator
 from metrics import memorization
 from metrics.samples import GeneratedImages
 from tests.helpers import invoke, refusal
-from tests.metrics_helpers import random_images, small_generator, use_small_detectors, write_images
+from tests.metrics_helpers import (
+    SmallDetector,
+    random_images,
+    small_generator,
+    use_small_detectors,
+    write_images,
+)
 from training.dataset import ImageFolderDataset
 from training.networks import fastgan, stylegan2
 from training.snapshots import save_snapshot
@@ -131,6 +137,14 @@ def test_fastgan_is_scored_but_has_no_path_length(tmp_path):
     write_run(tmp_path, fastgan.Generator(0, 32, 3, z_dim=16, channel_max=8), path="reals")
     assert calc("--network=run --num-gen=4")[0]["results"]["fid50k_full"] > 0
     assert "needs a StyleGAN2 generator" in refusal("calc_metrics", "--network=run", "--metrics=ppl2_wend")
+
+
+def test_running_out_of_memory_names_the_flag_to_lower(monkeypatch):
+    def exhausted(self, images):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(SmallDetector, "forward", exhausted)
+    assert "try --batch=16" in refusal("calc_metrics", "--network=run", "--verbose=0")
 
 
 def test_drs_changes_the_samples_whatever_the_batch():

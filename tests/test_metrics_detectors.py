@@ -116,7 +116,7 @@ def test_resizing_matches_pillow(size):
     image = torch.randint(2, (3, size, size), dtype=torch.uint8) * 255
     expected = np.asarray(pillow_image(image).resize((224, 224), Image.Resampling.BICUBIC))
     errors = np.abs(resize_like_pillow(image[None])[0].permute(1, 2, 0).numpy() - expected)
-    assert errors.max() <= 1 and errors.mean() < 0.01
+    assert errors.max() <= 2 and errors.mean() < 0.01  # A tie can round either way in each of two passes.
 
 
 def test_dinov2_tells_copies_from_new_images(monkeypatch, tmp_path):

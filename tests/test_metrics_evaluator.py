@@ -15,6 +15,7 @@ from metrics.samples import GeneratedImages
 from tests.metrics_helpers import random_images, small_generator, use_small_detectors, write_images
 from torch_utils import distributed
 from torch_utils.launch import launch
+from torch_utils.precision import set_precision
 from training.dataset import ImageFolderDataset
 from training.networks import fastgan
 
@@ -74,6 +75,14 @@ def test_scores_depend_on_the_seed_but_not_on_the_batch_or_the_other_metrics(rea
     assert scores(evaluator(["kid50k_full"], reals).evaluate(G))["kid50k_full"] == expected["kid50k_full"]
     other = scores(evaluator(["fid50k_full"], reals, seed=1).evaluate(G))
     assert other["fid50k_full"] != pytest.approx(expected["fid50k_full"], rel=1e-3)
+
+
+def test_the_precision_of_training_does_not_change_a_score(reals):
+    job, G = evaluator(["fid_clip"], reals), small_generator()
+    expected = scores(job.evaluate(G))
+    set_precision(G, "bf16")
+    assert scores(job.evaluate(G)) == expected
+    assert G.synthesis.b32.compute_dtype == torch.bfloat16
 
 
 def test_samples_have_their_own_layer_noise():

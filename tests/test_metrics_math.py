@@ -219,11 +219,12 @@ def test_few_against_many_is_ten_times_as_fast_as_sqrtm():
 
 
 @pytest.mark.slow
-def test_precision_and_recall_at_full_size_stay_under_4_gb():
-    script = """
+@pytest.mark.parametrize("width", [64, 4096])
+def test_precision_and_recall_at_full_size_stay_under_4_gb(width):
+    script = f"""
 import torch
 from metrics.precision_recall import precision_recall
-fakes, reals = (torch.empty(50_000, 4096, dtype=torch.float16).normal_() for _ in range(2))
+fakes, reals = (torch.empty(50_000, {width}, dtype=torch.float16).normal_() for _ in range(2))
 scores = precision_recall(fakes, reals)
 peak = next(line for line in open("/proc/self/status") if line.startswith("VmHWM")).split()[1]
 print(int(peak) * 1024, *scores.values())
