@@ -32,13 +32,8 @@ from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
     "--resize", is_flag=True, help="Crop and resize --data to the generated size, as training does."
 )
 @click.option("--drs", is_flag=True, help="Score only samples that the discriminator accepts.")
-@click.option(
-    "--drs-percentile",
-    type=click.FloatRange(0, 100),
-    callback=options.finite,
-    help="Higher is stricter.  [default: 80]",
-)
-@click.option("--drs-burn-in", type=click.IntRange(1), help="Samples scored beforehand.  [default: 12800]")
+@options.drs_percentile
+@options.drs_burn_in
 @click.option(
     "--outdir",
     type=click.Path(file_okay=False, path_type=Path),

@@ -11,7 +11,7 @@ LARGEST_KERNEL = 25_000_000  # Entries; 200 MB.
 
 def kernel_distance(fakes: Tensor, reals: Tensor, seed: int, device: torch.device) -> float:
     size = min(SUBSET_SIZE, len(fakes), len(reals))
-    random = np.random.RandomState(seed)
+    random = np.random.RandomState(seed % 2**32)
     draws = [[random.choice(len(x), size, replace=False) for x in (fakes, reals)] for _ in range(SUBSETS)]
     fake_subsets, real_subsets = torch.from_numpy(np.array(draws)).unbind(1)  # [SUBSETS, size]
 

@@ -113,7 +113,7 @@ def test_the_published_addresses_are_torch_fidelitys():
 
 @pytest.mark.parametrize("size", [32, 256, 1024])
 def test_resizing_matches_pillow(size):
-    image = torch.randint(2, (3, size, size), dtype=torch.uint8) * 255
+    image = torch.randint(256, (3, size, size), dtype=torch.uint8)
     expected = np.asarray(pillow_image(image).resize((224, 224), Image.Resampling.BICUBIC))
     errors = np.abs(resize_like_pillow(image[None])[0].permute(1, 2, 0).numpy() - expected)
     assert errors.max() <= 2 and errors.mean() < 0.01  # A tie can round either way in each of two passes.
