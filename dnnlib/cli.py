@@ -1,7 +1,7 @@
 """What every command shares: one-line errors, list options and progress bars."""
 
 import sys
-from typing import Any, ClassVar
+from typing import Any
 
 import click
 from tqdm import tqdm
@@ -14,10 +14,9 @@ LOG_PROGRESS_SECONDS = 30
 class Command(click.Command):
     """Use as `@click.command(cls=Command)`: bad input ends in one line on standard error."""
 
-    context_settings_defaults: ClassVar = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
-
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, context_settings=self.context_settings_defaults, **kwargs)
+        super().__init__(*args, **kwargs)
+        self.context_settings.update(help_option_names=["-h", "--help"], max_content_width=110)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:

@@ -11,16 +11,20 @@ from functools import partial
 from itertools import product
 from typing import Any, TypeGuard
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_utils.ops.bias_act import activation_funcs
 from torch_utils.ops.conv2d_resample import conv2d_resample
-from torch_utils.ops.toom_cook import SPAN, TILE, A, B, G, on_both_axes
+from torch_utils.ops.toom_cook import minimal_filtering
 from training.networks.stylegan2 import EPSILON, SynthesisLayer, SynthesisNetwork
 
-FROM_INPUT, FROM_WEIGHT, TO_OUTPUT = map(on_both_axes, (B, G, A))
+TILE = 4
+SPAN = TILE + 2  # Of a tile's input, and of its products.
+# Each acts on both axes of a flattened tile.
+TO_OUTPUT, FROM_INPUT, FROM_WEIGHT = (torch.tensor(np.kron(m, m)).float() for m in minimal_filtering(TILE))
 LEAKY_RELU = activation_funcs["lrelu"]
 MAX_KERNEL_ENTRIES = 2**19  # in × out × up²; Winograd's domain holds 36 floats for each.
 BAND_TILES = 256

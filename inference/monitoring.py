@@ -33,6 +33,12 @@ class SnapshotScorer:
         # The reference is prepared as the training set is, but is never a subset and never mirrored.
         labelled = training_set.label_dim > 0 and not execution.metrics_data
         reference = ImageFolderDataset(path, side, labelled, num_channels=channels)
+        sizes = (reference.native_resolution, training_set.native_resolution)
+        if execution.metrics_data and sizes[0] not in (None, side, sizes[1]):
+            raise UserError(
+                f"--metrics-data has images of {sizes[0]} px, and this run makes {side} px; resizing "
+                "changes a score, so prepare the reference as the training set, with dataset_tool.py"
+            )
         self._training_set = training_set
         self._evaluator = Evaluator(
             execution.metrics,

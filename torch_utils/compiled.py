@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from dnnlib import cache_dir
+from torch_utils.ops import cpu_conv
 
 INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # Eager's random stream, so that the two can be compared number for number.
-    "size_asserts": False,
 }
 
 
@@ -35,7 +35,7 @@ def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[...
         swapped = dict(zip(state, inputs, strict=False))
         return torch.func.functional_call(module, swapped, inputs[len(state) :])
 
-    graph = make_fx(flat, tracing_mode="fake")(*tensors, *example)
+    graph = make_fx(flat, cpu_conv.DECOMPOSITIONS, tracing_mode="fake")(*tensors, *example)
     graph.graph.eliminate_dead_code()
     for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
         node.replace_all_uses_with(node.args[0])  # Autograd leaves hundreds, and each costs compile time.
@@ -49,7 +49,8 @@ def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[...
             graph,
             [*tensors, *example],
             dynamic_shapes="from_example_inputs",
-            options={"config_patches": INDUCTOR_OPTIONS},
+            # The thread count is built into the kernels, so it must be part of their key in the cache.
+            options={"config_patches": INDUCTOR_OPTIONS | {"cpp.threads": torch.get_num_threads()}},
         )
 
     @torch.no_grad()

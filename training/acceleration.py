@@ -7,6 +7,8 @@ from torch import Tensor
 
 from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
+from torch_utils.memory import reuse_freed_memory
+from training.config import Execution
 from training.step import PhaseStep
 from training.trainer import Trainer
 
@@ -16,6 +18,13 @@ GPU_BREAK_EVEN_ITERATIONS = 5000
 
 # Relative L2 error of a whole phase's gradient. Rounding flips a few activations, so it is never 0.
 TOLERANCE = {"fp32": 0.02, "fp16": 0.25, "bf16": 0.5}
+
+
+def tune_backend(execution: Execution, device: torch.device) -> None:
+    torch.backends.cudnn.benchmark = execution.cudnn_benchmark
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
+    if device.type == "cpu":
+        reuse_freed_memory()
 
 
 def worth_compiling(trainer: Trainer) -> bool:

@@ -56,6 +56,7 @@ EXPERIMENT = [
     _flag("--cmax", COUNT, "Most channels in any layer"),
     _flag("--glr", POSITIVE, "G's learning rate"),
     _flag("--dlr", POSITIVE, "D's learning rate"),
+    _flag("--ema-kimg", POSITIVE, "Half-life of the averaged generator; lower it for short runs"),
     _flag("--gamma", NON_NEGATIVE, "Weight of the R1 penalty"),
     _flag("--fp32", bool, "No low precision and no clamping [default: 0]"),
     _flag(

@@ -175,7 +175,7 @@ def resolve_experiment(given: Mapping[str, Any], data: DataFacts, execution: Exe
         batch_size=batch,
         G_lr=flag("glr", preset.lr),
         D_lr=flag("dlr", preset.lr),
-        ema_kimg=preset.ema_kimg or presets.ema_kimg_for(batch),
+        ema_kimg=flag("ema_kimg", preset.ema_kimg or presets.ema_kimg_for(batch)),
         ema_rampup=None if finetunes else preset.ema_rampup,
         ada_target=flag("target", preset.target) if adaptive else preset.target,
         ada_kimg=flag("ada_kimg", preset.ada_kimg) if adaptive else preset.ada_kimg,

@@ -146,8 +146,7 @@ PRESETS = {
         ema_kimg=0.5,
         ema_rampup=0.05,
         aug=(),
-        target=0.3,
-        ada_kimg=10,
+        ada_kimg=20,
     ),
 }
 

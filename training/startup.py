@@ -13,7 +13,7 @@ from torch_utils import distributed
 from torch_utils.compiled import use_lasting_cache
 from torch_utils.launch import launch
 from training import checkpoints, demo, finetune, options
-from training.acceleration import accelerate
+from training.acceleration import accelerate, tune_backend
 from training.checkpoints import Ledger
 from training.config import OPTIONS_FILE, Config
 from training.loader import BatchLoader
@@ -46,8 +46,7 @@ def prefetch(plan: Plan, scorer: type[Scorer]) -> None:
 def _run_rank(device: torch.device, plan: Plan, scorer_class: type[Scorer]) -> None:
     config, dataset, stop = plan.config, plan.dataset, StopRequest()
     experiment, execution = config.experiment, config.execution
-    torch.backends.cudnn.benchmark = execution.cudnn_benchmark
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
+    tune_backend(execution, device)
 
     def draw_labels(count: int) -> Tensor:
         return torch.from_numpy(dataset.labels(torch.randint(len(dataset), (count,)).numpy()))

@@ -7,8 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_utils.ops.wide_conv import convolve
-
 # From this many input channels on, rearranging the weights costs more than storing nine small maps.
 WIDE = 512
 
@@ -21,7 +19,7 @@ def upsampled_conv2d(x: Tensor, weight: Tensor) -> Tensor:
 def spread_then_blur(x: Tensor, weight: Tensor) -> Tensor:
     """Doubling inserts zeros and sums 2×2 windows. Convolutions commute, so the sum can come last."""
     kernel = (4 * weight).flip(2, 3).transpose(0, 1).contiguous(memory_format=torch.channels_last)
-    return F.avg_pool2d(convolve(x, kernel, stride=2, padding=0, transposed=True), 2, stride=1)
+    return F.avg_pool2d(F.conv_transpose2d(x, kernel, stride=2), 2, stride=1)
 
 
 def mix_then_spread(x: Tensor, weight: Tensor) -> Tensor:

@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torch_utils.ops.upsampled_conv import upsampled_conv2d
-from torch_utils.ops.wide_conv import convolve
 
 REFERENCE_CHANNEL_BASE = 32768
 MIN_WIDTH = 8
@@ -90,7 +89,7 @@ class Conv(SpectralLayer):
         self.stride, self.padding = stride, padding
 
     def product(self, x: Tensor, weight: Tensor) -> Tensor:
-        return convolve(x, weight.permute(0, 3, 1, 2), self.stride, self.padding)
+        return F.conv2d(x, weight.permute(0, 3, 1, 2), None, self.stride, self.padding)
 
 
 class UpConv(SpectralLayer):

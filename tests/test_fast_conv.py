@@ -2,10 +2,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.helpers import relative_error
+from torch_utils.ops import cpu_conv
 from torch_utils.ops.upsampled_conv import mix_then_spread, spread_then_blur
-from torch_utils.ops.wide_conv import WideConvolution, weight_grad
 
 
 def assert_same_function(actual, expected, x, weight):
@@ -38,19 +39,23 @@ def test_upsampled_convolution(function, seed):
         ((15, 14), 4, 2, 1, False),
         ((7, 7), 4, 1, 0, False),
         ((6, 9), 3, 2, 0, True),
+        ((16, 13), 3, 1, 1, False),  # Minimal filtering
+        ((16, 13), 3, 1, 1, True),
     ],
 )
-def test_wide_convolution(layout, sides, size, stride, padding, transposed):
-    plain = F.conv_transpose2d if transposed else F.conv2d
-    assert_same_function(
-        lambda x, weight: WideConvolution.apply(x, weight, stride, padding, transposed),
-        lambda x, weight: plain(x, weight, None, stride, padding),
-        torch.randn(5, 4, *sides).contiguous(memory_format=layout),
-        torch.randn(*((4, 6) if transposed else (6, 4)), size, size).contiguous(memory_format=layout),
-    )
+def test_rewritten_convolutions_keep_their_values_and_gradients(
+    layout, sides, size, stride, padding, transposed, monkeypatch
+):
+    monkeypatch.setattr(cpu_conv, "MIN_CHANNELS", 1)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
 
+    def both_passes(x, weight):
+        y = (F.conv_transpose2d if transposed else F.conv2d)(x, weight, None, stride, padding)
+        return y, *torch.autograd.grad(y.square().sum(), (x, weight))
 
-def test_operator_declares_its_result():
-    x, grad = torch.randn(2, 4, 8, 8), torch.randn(2, 6, 8, 8)
-    real, declared = (weight_grad(x.to(device), grad.to(device), 5, 1, 2) for device in ("cpu", "meta"))
-    assert (declared.shape, declared.stride()) == (real.shape, real.stride())
+    shapes = (5, 4, *sides), (*((4, 6) if transposed else (6, 4)), size, size)
+    inputs = [torch.randn(shape).contiguous(memory_format=layout).requires_grad_() for shape in shapes]
+    graph = make_fx(both_passes, cpu_conv.DECOMPOSITIONS, tracing_mode="fake")(*inputs)
+    assert ("patch_weight_gradient" in graph.code) == (sides[0] != 16)
+    for actual, expected in zip(graph(*inputs), both_passes(*inputs), strict=True):
+        assert relative_error(actual, expected) < 3e-5
