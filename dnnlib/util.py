@@ -49,6 +49,11 @@ def open_url(url: str | Path) -> BinaryIO:
     return local_path(url).open("rb")
 
 
+def use_lasting_compile_cache() -> None:
+    """Call before torch's compiler is imported. Its default is under /tmp, which clusters wipe."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))
+
+
 @contextmanager
 def atomic_path(path: str | Path) -> Iterator[Path]:
     """Yield a temporary path to write to. It replaces `path` once it is whole and on disk."""

@@ -56,4 +56,6 @@ class SnapshotScorer:
             G, run_dir=snapshot.parent, snapshot=snapshot, labels_from=self._training_set
         )
         first = lines[0]
-        return Score(first["metric"], first["results"], headline(first), [json.dumps(line) for line in lines])
+        protocol = json.dumps([first.get(key) for key in ("metric", "detector", "num_gen", "reference_hash")])
+        printed = [json.dumps(line) for line in lines]
+        return Score(first["metric"], protocol, first["results"], headline(first), printed)

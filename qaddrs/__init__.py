@@ -1,4 +1,7 @@
-"""QADDRS: quality aware dynamic discriminator rejection sampling (Zhang et al., CVPR 2025). Needs only torch."""
+"""QADDRS: quality aware dynamic discriminator rejection sampling (Zhang et al., CVPR 2025).
+
+It needs only torch.
+"""
 
 from qaddrs.rejection import Rejection
 from torch_utils.overfitting import OverfittingController

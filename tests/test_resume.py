@@ -74,6 +74,7 @@ def copied(unbroken, tmp_path):
 )
 def test_a_signal_in_mid_tick_then_resume_is_bit_identical(backbone, number, tmp_path, monkeypatch):
     flags = [*backbone_flags(backbone, tmp_path), "--kimg=0.072", "--tick=0.02"]
+    monkeypatch.setattr("torch_utils.overfitting.signs", torch.sigmoid)  # Above the target, so p and N rise.
     invoke("train", *flags, f"--run-dir={tmp_path / 'whole'}")
     assert max(tick["Progress/reject_N"]["mean"] for tick in ticks(tmp_path / "whole")) == 1
     at_iteration(monkeypatch, 10, lambda _: signal.raise_signal(number))
@@ -177,6 +178,23 @@ def test_a_signal_during_scoring_scores_that_snapshot_once_on_resume(tmp_path, m
     assert [json.loads(line)["snapshot_pkl"] for line in lines] == sorted(
         p.name for p in tmp_path.glob("network-*")
     )
+
+
+def test_a_signal_while_restoring_takes_no_step(unbroken, copied, monkeypatch):
+    monkeypatch.setattr(trainer.Trainer, "load_tensors", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert invoke("train", f"--resume={copied}", "--kimg=1", ok=False).exit_code == EXIT_UNFINISHED
+    assert_same_run(unbroken, copied)
+
+
+def test_a_best_under_another_sample_count_stays_and_is_not_compared(tmp_path, monkeypatch):
+    use_small_detectors(monkeypatch)
+    costs = iter([1, 2, 9, 8, 10])
+    monkeypatch.setattr("inference.monitoring.headline", lambda _: next(costs))
+    flags = [*TINY, "--tick=0.004", "--snap=1", "--keep=1", "--metrics=fid5k_full", f"--run-dir={tmp_path}"]
+    invoke("train", *flags, "--kimg=0.008", "--num-gen=16")
+    invoke("train", *flags, "--kimg=0.02", "--num-gen=8")
+    assert [path.stem[-3:] for path in sorted(tmp_path.glob("network-*"))] == ["004", "016", "020"]
+    assert json.loads((tmp_path / "best.json").read_text())["cost"] == 8
 
 
 def test_a_larger_kimg_extends_a_run(unbroken, tmp_path):

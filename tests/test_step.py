@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from benchmarks.synthetic import random_batch
 from tests.builders import PROJECTED, gradient_of, phase_named, set_p, trainer_for
 from tests.helpers import relative_error
-from torch_utils.ops import cpu_conv, winograd
+from torch_utils.ops import cpu_conv
 from training import acceleration
 from training.loss.insgen import ContrastiveHead
 
@@ -122,7 +122,7 @@ def test_minimal_filtering_keeps_the_gradient_of_r1():
     trainer.begin(*random_batch(trainer))
     phase = phase_named(trainer, "Dreg")
     graph = make_fx(phase.eager, cpu_conv.DECOMPOSITIONS)(*trainer.inputs)
-    assert f", {winograd.SPAN})" in graph.code  # Its grouped convolutions.
+    assert "convolve_rows" in graph.code and "correlate_rows" in graph.code
     assert relative_error(graph(*trainer.inputs)[0], phase.eager(*trainer.inputs)[0]) < 1e-3
 
 

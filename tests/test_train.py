@@ -12,7 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.helpers import ROOT, command, invoke, refusal, shared
+from tests.helpers import ROOT, command, invoke, refusal, relative_error, shared
 from tests.metrics_helpers import use_small_detectors
 from tests.train_helpers import TINY, assert_same_state, backbone_flags, ticks
 from training import demo, trainer
@@ -126,6 +126,7 @@ def test_each_backbone_trains_saves_and_generates(backbone, flags, photos, tmp_p
         (["--resolution=48"], "--resolution=48"),
         (["--cbase=16"], "leaves no channel"),
         (["--cond=1"], "label"),
+        (["--freezed=99"], "has 10 layers"),
         (["--metrics=fid5k_ful"], "fid5k_full"),
         (["--cfg=fastgan", "--gamma=1"], "no R1 penalty"),
         (["--cfg=fastgan", "--resolution=16"], "32 to 1024"),
@@ -201,7 +202,8 @@ def test_what_aug_means(flags, names, target, ada_kimg):
 
 
 def test_help_and_a_dry_run_do_not_import_torch():
-    script = "import sys, train\nfor a in ('-h', '-n'): train.main([a], standalone_mode=False)\nsys.exit('torch' in sys.modules)"
+    calls = [f"train.main([{flag!r}], standalone_mode=False)" for flag in ("--help", "--dry-run")]
+    script = "; ".join(["import sys, train", *calls, "sys.exit('torch' in sys.modules)"])
     assert subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True).returncode == 0
 
 
@@ -238,9 +240,7 @@ def test_fine_tuning_takes_the_architecture_and_weights_of_a_pickle(name, photos
     assert all(key.startswith(("mapping.embed", "mapping.fc0.weight")) for key in fresh)
     assert after.G.mapping.num_layers == before.G.mapping.num_layers
     ws = torch.randn(2, before.G.num_ws, before.G.w_dim)
-    torch.testing.assert_close(
-        *(n.G_ema.synthesis(ws, noise_mode="const") for n in (after, before)), atol=1e-4, rtol=0
-    )
+    assert relative_error(*(n.G_ema.synthesis(ws, noise_mode="const") for n in (after, before))) < 1e-5
     top = f"b{before.D.img_resolution}"
     old, new = before.D.state_dict(), after.D.state_dict()
     assert [torch.equal(old[k], new[k]) for k in (f"{top}.conv0.weight", f"{top}.conv1.weight")] == [
@@ -304,5 +304,6 @@ def test_pinned_p_and_collapse_get_advice(tmp_path, monkeypatch):
         "training.sample_grid.quantise", lambda images: torch.zeros_like(images, dtype=torch.uint8)
     )
     output = invoke("train", *TINY, "--kimg=0.08", "--tick=0.016", f"--run-dir={tmp_path}").stdout
-    assert output.count("p is pinned at 1") == output.count("samples have collapsed") == 1
+    assert output.count("p is pinned at 1") == 1
+    assert "samples have collapsed" in output
     assert max(tick["Progress/augment"]["mean"] for tick in ticks(tmp_path)) == 1

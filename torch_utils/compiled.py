@@ -1,6 +1,5 @@
 """Compile a module whose forward pass takes gradients itself."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,17 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from dnnlib import cache_dir
 from torch_utils.ops import cpu_conv
 
 INDUCTOR_OPTIONS: dict[str, Any] = {
+    "size_asserts": False,  # Shapes never change, and each run compares the result with the eager one.
+    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-adds, as in PyTorch's own kernels.
     "fallback_random": True,  # Eager's random stream, so that the two can be compared number for number.
 }
-
-
-def use_lasting_cache() -> None:
-    """Keep compiled code between runs. PyTorch's default is under /tmp, which clusters wipe."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))
 
 
 def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:

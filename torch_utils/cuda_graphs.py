@@ -4,22 +4,45 @@ from collections.abc import Callable
 
 import torch
 
-WARM_UP_CALLS = 2  # Kernels are tuned, and workspaces and communicators made, outside the recording.
+from dnnlib import UserError
+
+WARM_UP_CALLS = 2
 
 
-def capture(function: Callable[[], None], pool: "torch.cuda._POOL_HANDLE") -> Callable[[], None]:
-    """`function` must read and write lasting tensors only, so that graphs can share the memory `pool`.
+class Recorder:
+    """Its graphs share one memory pool, so each function must read and write lasting tensors only.
 
-    The warm-up calls really run: the caller restores whatever they change.
+    Warm up every function before recording any: the pool's memory is of no use to eager calls.
     """
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        for _ in range(WARM_UP_CALLS):
-            function()
-    torch.cuda.current_stream().wait_stream(stream)
-    graph = torch.cuda.CUDAGraph()
-    # Other threads (the data loader, NCCL's watchdog) may call CUDA meanwhile.
-    with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
-        function()
-    return graph.replay
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()  # The allocator reuses memory only within one stream.
+
+    def warm_up(self, function: Callable[[], None]) -> None:
+        """Really runs it, so that kernels are tuned, and workspaces and communicators made."""
+        torch.cuda.empty_cache()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(WARM_UP_CALLS):
+                function()
+        torch.cuda.current_stream().wait_stream(self._stream)
+
+    def record(self, function: Callable[[], None]) -> Callable[[], None]:
+        graph = torch.cuda.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may call CUDA meanwhile. The outer context restores
+        # the stream, which the inner one does not after a failure.
+        recording = torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local")
+        try:
+            with torch.cuda.stream(self._stream), recording:
+                function()
+        except RuntimeError as failure:
+            try:
+                torch.rand(1, device="cuda")
+            except RuntimeError:  # Older releases of torch leave the generator in recording mode.
+                cause = str(failure).strip().partition("\n")[0]
+                raise UserError(
+                    f"recording a CUDA graph failed for good ({cause}); use --compile=off"
+                ) from failure
+            raise
+        return graph.replay

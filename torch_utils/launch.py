@@ -1,5 +1,6 @@
 """Run a function on every rank, whether `--gpus`, torchrun or srun provides the processes."""
 
+import atexit
 import multiprocessing
 import os
 import socket
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -108,10 +110,29 @@ def _run_rank(
             heartbeat.stop()
             dist.all_reduce(torch.zeros(1))
             dist.destroy_process_group()
-    except RuntimeError as error:
+    except BaseException as error:
+        if device.type == "cuda":
+            _limit_teardown(error)
+        if not isinstance(error, RuntimeError):
+            raise
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
-        raise UserError(f"rank {place.rank} lost contact with a peer, which has probably died") from error
+        cause = " ".join(str(error).split())[:600]
+        raise UserError(
+            f"rank {place.rank} lost contact with a peer, or could not reach it: {cause}"
+        ) from error
+
+
+def _limit_teardown(error: BaseException) -> None:
+    """NCCL can wait for ever at exit, for a graph that holds a collective. Leave before it starts to."""
+    status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+
+    def leave() -> None:
+        with suppress(OSError):
+            sys.stdout.flush()
+        os._exit(status)
+
+    atexit.register(leave)
 
 
 def _meet(connect: Callable[[], dist.Store], place: Place) -> dist.Store:
@@ -126,6 +147,8 @@ def _meet(connect: Callable[[], dist.Store], place: Place) -> dist.Store:
             f"rank {place.rank} did not meet all {place.world_size} ranks within "
             f"{_join_timeout().total_seconds():g} s (FRUGAN_JOIN_TIMEOUT): {str(error).splitlines()[0]}"
         ) from error
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(f"the ranks cannot meet ({error}); set MASTER_ADDR and MASTER_PORT") from error
     return store
 
 

@@ -1,10 +1,12 @@
 """Compile each phase and capture it as a CUDA graph, checking both against the plain path."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from dnnlib import UserError
 from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
 from torch_utils.memory import reuse_freed_memory
@@ -18,6 +20,8 @@ GPU_BREAK_EVEN_ITERATIONS = 5000
 
 # Relative L2 error of a whole phase's gradient. Rounding flips a few activations, so it is never 0.
 TOLERANCE = {"fp32": 0.02, "fp16": 0.25, "bf16": 0.5}
+TRIAL_P = 0.9
+TRIAL_STEPS = 3  # For N to leave 0.
 
 
 def tune_backend(execution: Execution, device: torch.device) -> None:
@@ -38,67 +42,88 @@ def worth_compiling(trainer: Trainer) -> bool:
 
 
 def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
-    """Call after `trainer.begin`, on all ranks. A phase that fails a stage goes on without that stage."""
+    """Call after `trainer.begin`, on all ranks. What fails a stage goes on without that stage."""
     if worth_compiling(trainer):
         for phase in trainer.phases:
             say(f"Compiling {phase.name}...")
             if problem := compile_phase(trainer, phase):
                 say(f"{phase.name} runs eagerly: {problem}")
-    if trainer.device.type == "cuda" and trainer.execution.compile != "off":
-        pool = torch.cuda.graph_pool_handle()
-        for phase in trainer.phases:
-            if problem := capture_phase(trainer, phase, pool):
-                say(f"{phase.name} runs without a CUDA graph: {problem}")
+    graphs = trainer.device.type == "cuda" and trainer.execution.compile != "off"
+    if graphs and (problem := capture_phases(trainer)):
+        say(f"Training runs without CUDA graphs: {problem}")
 
 
 def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     """Returns what went wrong, if anything did."""
+    with _trial(trainer):
+        expected = phase.mean_gradient()
 
     def build() -> None:
         phase.gradient = compile_module(phase.eager, phase.rounds[0])
 
-    problem = _try(trainer, build, phase.mean_gradient)
-    if problem:
+    def check() -> None:
+        with _trial(trainer):
+            _compare(phase, phase.mean_gradient(), expected, trainer.precision)
+
+    if problem := _attempt(build) or _attempt(check):
         phase.gradient = phase.eager
     return problem
 
 
-def capture_phase(trainer: Trainer, phase: PhaseStep, pool: "torch.cuda._POOL_HANDLE") -> str | None:
+def capture_phases(trainer: Trainer) -> str | None:
+    """All or none: an eager phase beside the graphs' pool would need the memory twice."""
+    recorder, expected = cuda_graphs.Recorder(), {}
+
+    def gradient_seen_by_adam(phase: PhaseStep) -> Tensor:
+        with _trial(trainer):
+            phase.run()
+            states = [state for optimizer in phase.optimizers for state in optimizer.state.values()]
+            return torch.cat([state["exp_avg"].flatten() for state in states]).cpu()  # β₁ is 0.
+
+    for phase in trainer.phases:
+        expected[phase.name] = gradient_seen_by_adam(phase)
+        with _trial(trainer):
+            recorder.warm_up(phase.update)
+
     def build() -> None:
-        torch.cuda.empty_cache()  # The graph's pool cannot use what eager passes left cached.
-        phase.run = cuda_graphs.capture(phase.update, pool)
+        for phase in trainer.phases:
+            phase.run = recorder.record(phase.update)
 
-    def gradient_seen_by_adam() -> Tensor:
-        phase.run()
-        states = [state for optimizer in phase.optimizers for state in optimizer.state.values()]
-        return torch.cat([state["exp_avg"].flatten() for state in states])  # β₁ is 0.
+    def check() -> None:
+        actual = [gradient_seen_by_adam(phase) for phase in trainer.phases]  # Ranks must stay in step.
+        for phase, gradient in zip(trainer.phases, actual, strict=True):
+            _compare(phase, gradient, expected[phase.name], trainer.precision)
 
-    problem = _try(trainer, build, gradient_seen_by_adam)
-    if problem:
-        phase.run = phase.update
+    if problem := _attempt(build) or _attempt(check):
+        for phase in trainer.phases:
+            phase.run = phase.update
     return problem
 
 
-def _try(trainer: Trainer, build: Callable[[], None], measure: Callable[[], Tensor]) -> str | None:
-    """`measure` must give the same before and after `build`. All ranks reach the same verdict."""
+@contextmanager
+def _trial(trainer: Trainer) -> Iterator[None]:
+    """A rehearsal in which the methods act. At a new run's p = 0, a check would pass over all of them."""
     with trainer.rehearsal():
-        expected = measure().nan_to_num(0, 0, 0)
+        for _ in range(TRIAL_STEPS):
+            trainer.loss.controller.p.fill_(TRIAL_P)
+            trainer.loss.after_step(trainer.loss.controller.p)
+        yield
 
-    def check() -> None:
-        actual = measure().nan_to_num(0, 0, 0)
-        error = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
-        if not error <= TOLERANCE[trainer.precision]:
-            raise ArithmeticError(f"its gradient differs from the plain path's by {error:.2g}")
 
-    for stage in (build, check):
-        problem = None
-        try:
-            with trainer.rehearsal():
-                stage()
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:  # Compilers fail in many ways, and none of them should cost the run.
-            problem = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
-        if problem := next(filter(None, distributed.gather_objects(problem)), None):
-            return problem
-    return None
+def _compare(phase: PhaseStep, actual: Tensor, expected: Tensor, precision: str) -> None:
+    actual, expected = actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)
+    error = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
+    if not error <= TOLERANCE[precision]:
+        raise ArithmeticError(f"{phase.name}'s gradient differs from the plain path's by {error:.2g}")
+
+
+def _attempt(stage: Callable[[], None]) -> str | None:
+    """What went wrong on any rank, so that all reach the same verdict."""
+    problem = None
+    try:
+        stage()
+    except UserError:
+        raise
+    except Exception as error:  # Compilers fail in many ways, and none of them should cost the run.
+        problem = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+    return next(filter(None, distributed.gather_objects(problem)), None)

@@ -25,8 +25,12 @@ class Ledger:
     seconds: float = 0.0
     last_snapshot: str | None = None
     unscored: bool = False  # The last snapshot still awaits its metrics.
-    best: dict[str, Any] | None = None
+    bests: dict[str, dict[str, Any]] = field(default_factory=dict)  # By protocol, the latest last.
     log_lengths: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def best(self) -> dict[str, Any] | None:
+        return next(reversed(self.bests.values()), None)
 
     def is_settled(self, snapshot: str) -> bool:
         """Whether training is done with this snapshot, and will not write or score it again."""

@@ -91,5 +91,6 @@ class Config:
             raise UserError(f"cannot read {path}: {error}") from error
         except (KeyError, TypeError) as error:
             raise UserError(
-                f"{path} is not from a Frugan run (it lacks {error}); to fine-tune, give --resume a model file"
+                f"{path} is not from a Frugan run (it lacks {error}); "
+                "to fine-tune, give --resume a model file"
             ) from error

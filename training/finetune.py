@@ -35,14 +35,18 @@ class Source:
             raise UserError(f"{self.location} holds another kind of generator; fine-tune it with {needed}")
         if "features_weights" in self.given:
             raise UserError("--features-weights would have no effect: the model file has its feature network")
+        G_kwargs = self._merge(G.init_kwargs, experiment.G_kwargs)
         D_kwargs = self._merge(D.init_kwargs, experiment.D_kwargs)
+        if lite is None and (self.given.get("fp32") or self.given.get("precision") == "fp16"):
+            # Only when asked: clamping can change what the source draws.
+            numerics = {key: experiment.D_kwargs[key] for key in ("num_fp16_res", "conv_clamp")}
+            G_kwargs["synthesis_kwargs"] = G_kwargs["synthesis_kwargs"] | numerics
+            D_kwargs |= numerics
         for part in ("block_kwargs", "epilogue_kwargs"):  # Freeze-D and the deviation group.
             if part in experiment.D_kwargs:
                 D_kwargs[part] = D_kwargs[part] | experiment.D_kwargs[part]
         self._check_flags(D_kwargs)
-        return replace(
-            experiment, G_kwargs=self._merge(G.init_kwargs, experiment.G_kwargs), D_kwargs=D_kwargs
-        )
+        return replace(experiment, G_kwargs=G_kwargs, D_kwargs=D_kwargs)
 
     def _merge(self, from_file: Kwargs, from_run: Kwargs) -> Kwargs:
         return from_file | {key: from_run[key] for key in FROM_THE_RUN if key in from_run}
@@ -52,8 +56,8 @@ class Source:
         for (name, flag), key in zip(FILE_DECIDES.items(), keys, strict=True):
             if name in self.given and self.given[name] != D_kwargs.get(key):
                 raise UserError(
-                    f"{flag}={self.given[name]} conflicts with {self.location}, which has {D_kwargs.get(key)}; "
-                    "fine-tuning takes the architecture from the file"
+                    f"{flag}={self.given[name]} conflicts with {self.location}, which has "
+                    f"{D_kwargs.get(key)}; fine-tuning takes the architecture from the file"
                 )
 
 

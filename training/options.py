@@ -22,7 +22,7 @@ WHY_UNUSED = {
     "p": "it needs --aug=fixed",
     "augpipe": "it needs ada, fixed or linear in --aug",
     "diffaugment": "it needs diffaug in --aug",
-    "d_pos": "it places DANI's or diffusion's noise among Projected GAN's feature maps, and there is none here",
+    "d_pos": "it needs dani or diffusion on Projected GAN's feature maps",
     **dict.fromkeys(("target", "ada_kimg"), _CONTROLLER),
     **dict.fromkeys(("noise_sd", "beta_end", "ts_dist"), _NOISE),
     **dict.fromkeys(("dani_p", "dani_t"), "it needs dani in --aug"),
@@ -135,7 +135,8 @@ def resolve_experiment(given: Mapping[str, Any], data: DataFacts, execution: Exe
     lowest, highest = (32, 1024) if projected else (8, 4096)
     if not lowest <= data.resolution <= highest:
         raise UserError(
-            f"--cfg={preset_name(given)} trains at {lowest} to {highest} px, not {data.resolution}; set --resolution"
+            f"--cfg={preset_name(given)} trains at {lowest} to {highest} px, not {data.resolution}; "
+            "set --resolution"
         )
 
     augs = _augmentations(flag("aug"), preset)
@@ -217,7 +218,8 @@ def _pipe(name: str, flag: Flags, preset: Preset, augs: list[str]) -> Kwargs:
         policy = flag("diffaugment", preset.policy)
         if not policy or set(policy) - set(presets.DIFFAUGMENT_POLICY):
             raise UserError(f"--DiffAugment takes one or more of {', '.join(presets.DIFFAUGMENT_POLICY)}")
-        return {"policy": ",".join(policy), "cutout_ratio": preset.cutout_ratio}
+        cutout = presets.DIFFUSION_CUTOUT_RATIO if "diffusion" in augs else preset.cutout_ratio
+        return {"policy": ",".join(policy), "cutout_ratio": cutout}
     kwargs = dict(presets.NOISE_PROCESSES[name, preset.backbone])
     kwargs.update(sigma=flag("noise_sd", kwargs["sigma"]), beta_end=flag("beta_end", kwargs["beta_end"]))
     if flag("ts_dist"):

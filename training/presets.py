@@ -53,6 +53,7 @@ NOISE_PROCESSES = {
     ("diffusion", "projected"): _ON_FEATURES,
 }
 DIFFUSION_MAX_ADA_P = 0.25  # On StyleGAN2.
+DIFFUSION_CUTOUT_RATIO = 0.2
 DIFFUSION_VIEW_P = 0.2  # InsGen's contrastive views.
 FAST_ADA_KIMG = 100  # With diffusion, and when fine-tuning.
 REJECT_LAMBDA = 0.25

@@ -7,7 +7,7 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import IO
@@ -83,8 +83,11 @@ class RunFolder:
 
     def say(self, line: str) -> None:
         if self.writer:
-            tqdm.write(line)
-            sys.stdout.flush()
+            with suppress(
+                OSError
+            ):  # A closed pipe, or a full disk under the terminal's log, must not end a run.
+                tqdm.write(line)
+                sys.stdout.flush()
         self.log(line)
 
     def log(self, line: str) -> None:

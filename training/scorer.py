@@ -11,6 +11,7 @@ class Score(NamedTuple):
     """A snapshot's result under the first metric, and log lines for all of them."""
 
     metric: str
+    protocol: str  # Equal for scores that can be compared.
     results: dict[str, float]
     cost: float  # Lower is better.
     lines: list[str]

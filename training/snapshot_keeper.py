@@ -59,8 +59,8 @@ class SnapshotKeeper:
         save_snapshot(self.folder.path / self.ledger.last_snapshot, trainer.networks, info)
         if (spread := self._write_fakes(stamp)) < COLLAPSED_SPREAD and self.ledger.tick > 1:
             self.folder.say(
-                f"The samples have collapsed: they differ {spread:.0%} as much as the reals do. Try an earlier "
-                "snapshot, a lower --glr and --dlr, more augmentation, or with StyleGAN2 a higher --gamma"
+                f"The samples have collapsed: they differ {spread:.0%} as much as the reals do. Try an "
+                "earlier snapshot, a lower --glr and --dlr, more augmentation, or a higher --gamma"
             )
 
     def score(self) -> None:
@@ -80,17 +80,18 @@ class SnapshotKeeper:
         self.folder.chart(
             {f"Metrics/{k}": value for k, value in score.results.items()}, self.trainer.images_shown
         )
-        best = ledger.best
-        if math.isfinite(score.cost) and (
-            not best or best["metric"] != score.metric or score.cost < best["cost"]
-        ):
+        # Scores under another protocol are on another scale, so each protocol has its own best.
+        best = ledger.bests.pop(score.protocol, None)
+        if math.isfinite(score.cost) and (best is None or score.cost < best["cost"]):
             value = next(iter(score.results.values()))
-            ledger.best = {
+            best = {
                 "snapshot": ledger.last_snapshot,
                 "metric": score.metric,
                 "value": value,
                 "cost": score.cost,
             }
+        if best:
+            ledger.bests[score.protocol] = best
 
     def tidy(self) -> None:
         """Mark the best and apply `--keep`. Call once the state that records them is saved."""
@@ -101,7 +102,7 @@ class SnapshotKeeper:
             return
         names = sorted(path.name for path in self.folder.path.glob(f"{PREFIX}*{SUFFIX}"))
         names = [name for name in names if name <= (self.ledger.last_snapshot or "")]
-        protected = {self.ledger.last_snapshot, best and best["snapshot"]}
+        protected = {self.ledger.last_snapshot, *(each["snapshot"] for each in self.ledger.bests.values())}
         for name in [name for name in names if name not in protected][: max(len(names) - keep, 0)]:
             (self.folder.path / name).unlink()
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from dnnlib import UserError
 from torch_utils import distributed
-from torch_utils.compiled import use_lasting_cache
 from torch_utils.launch import launch
 from training import checkpoints, demo, finetune, options
 from training.acceleration import accelerate, tune_backend
@@ -27,7 +26,6 @@ from training.training_loop import training_loop
 
 
 def start(plan: Plan, scorer: type[Scorer]) -> None:
-    use_lasting_cache()
     execution = plan.config.execution
     launch(_run_rank, plan, scorer, processes=execution.num_gpus, device=execution.device)
 
@@ -79,15 +77,15 @@ def _run_rank(device: torch.device, plan: Plan, scorer_class: type[Scorer]) -> N
                 if fresh:
                     snapshots.write_first_pictures()
                     checkpoints.save(trainer, ledger, folder)
-            if trainer.images_shown < execution.total_images and not distributed.any_rank(stop.received)[0]:
-                trainer.begin(*loader.batch(trainer.images_shown))
-                accelerate(trainer, folder.say)
-            finished = training_loop(trainer, loader, folder, ledger, snapshots, stop)
+            finished = False
+            if not stop.agreed():
+                if trainer.images_shown < execution.total_images:
+                    trainer.begin(*loader.batch(trainer.images_shown))
+                    accelerate(trainer, folder.say)
+                finished = training_loop(trainer, loader, folder, ledger, snapshots, stop)
             for line in _farewell(plan, trainer, folder, ledger, finished):
                 folder.say(line)
-            distributed.any_rank(
-                finished
-            )  # No rank leaves before the state is saved: a launcher would kill the rest.
+            stop.agreed()  # No rank leaves before the state is saved, since a launcher would kill the rest.
     if not finished:
         leave_unfinished()
 
@@ -95,6 +93,8 @@ def _run_rank(device: torch.device, plan: Plan, scorer_class: type[Scorer]) -> N
 def _initialise(config: Config, networks: dict[str, torch.nn.Module]) -> list[str]:
     """Load what a new run starts from, and return log lines about it."""
     experiment = config.experiment
+    if config.flags.get("freezed", 0) > (layers := getattr(networks["D"], "num_conv_layers", 0)):
+        raise UserError(f"--freezed={config.flags['freezed']}, but D has {layers} layers that can be frozen")
     if experiment.finetune_from:
         notes = list(finetune.load_weights(experiment.finetune_from, networks))
         return [f"Fine-tuning from {experiment.finetune_from}: kimg, p and Adam start afresh", *notes]

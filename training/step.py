@@ -48,7 +48,7 @@ def _differentiable(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
 
 
 class PhaseStep:
-    """A phase over this rank's whole share. It reads and writes lasting tensors only, so it can be replayed."""
+    """A phase over this rank's share. It reads and writes lasting tensors only, so it can be replayed."""
 
     def __init__(
         self,

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
+from torch_utils import distributed
+
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL of sysexits.h: try again later.
 
@@ -32,6 +34,10 @@ class StopRequest:
             yield
         finally:
             self._deferred = outer
+
+    def agreed(self) -> bool:
+        """Whether any rank has had a signal. All ranks call this together."""
+        return distributed.any_rank(self.received)[0]
 
     def _handle(self, *_: object) -> None:
         self.received = True

@@ -62,7 +62,8 @@ class Trainer:
         self.G_ema: Any = networks["G_ema"].eval().requires_grad_(False).to(device)
         self.precision = self.execution.precision
         if self.precision == "auto":
-            self.precision = best_precision(device, fp16_safe=self.experiment.G_kind == "stylegan2.Generator")
+            fp16_safe = any(getattr(module, "use_fp16", False) for module in self.loss.modules())
+            self.precision = best_precision(device, fp16_safe)
         set_precision(self.loss, self.precision)
         set_precision(self.G_ema, self.precision)
 

@@ -36,15 +36,19 @@ def training_loop(
         checkpoints.save(trainer, ledger, folder)
         saved_at = time.monotonic()
 
-    def finish_snapshot() -> None:
+    def finish_snapshot() -> bool:
         if ledger.unscored:
             # Scoring may outlast a scheduler's grace, and the saved state will ask for it again.
             with stop.deferred(False):
+                if stop.agreed():
+                    return False
                 snapshots.score()
             save()
         snapshots.tidy()
+        return True
 
-    finish_snapshot()
+    if not finish_snapshot():
+        return False
     show_bar = folder.writer and sys.stderr.isatty()
     with stop.deferred(), progress_bar("Training", execution.total_images, show=show_bar) as bar:
         bar.n = bar.initial = bar.last_print_n = trainer.images_shown
@@ -68,10 +72,8 @@ def training_loop(
             )
             if snapshot_due or stopping or save_due:
                 save()
-            if stopping and (ledger.unscored or not done):
+            if (snapshot_due and not finish_snapshot()) or (stopping and not done):
                 return False
-            if snapshot_due:
-                finish_snapshot()
             if tick_ends:
                 ticks.begin_tick()
     return True

@@ -22,40 +22,52 @@ A, B, G = minimal_filtering(ROWS)
 
 def conv(x: Tensor, w: Tensor) -> Tensor:
     """As `F.conv2d(x, w, padding=1)`."""
-    products = _convolve_rows(_transform(B, x, padding=1), _mix(G, w.permute(2, 0, 3, 1).unbind(), 0))
-    rows = _mix(A, products.permute(0, 2, 3, 1).unflatten(3, (SPAN, -1)).unbind(3), 2)
-    return rows.flatten(1, 2).permute(0, 3, 1, 2)
+    products = _convolve_rows(_transform(B, x, halo=True), _mix(G, w.permute(2, 0, 3, 1).unbind(), 0))
+    rows = _mix(A, products.unbind(2), 1)
+    return rows.view(x.shape[0], *x.shape[2:], -1).permute(0, 3, 1, 2)
 
 
 def weight_gradient(x: Tensor, y: Tensor) -> Tensor:
     """The derivative of ⟨y, conv(x, w)⟩ by w."""
-    shape = (SPAN * y.shape[1], x.shape[1], 1, 3)
-    gradient = torch.nn.grad.conv2d_weight(
-        _transform(B, x, padding=1), shape, _transform(A.T, y, padding=0), padding=(0, 1), groups=SPAN
-    )
-    return _mix(G.T, gradient[:, :, 0].unflatten(0, (SPAN, -1)).unbind(), 2)
+    gradient = _correlate_rows(_transform(B, x, halo=True), _transform(A.T, y, halo=False))
+    return _mix(G.T, gradient.unbind(), 1).permute(0, 3, 1, 2)
 
 
-# An operator of its own: the compiler would give the kernel's axis of size 1 a stride of 0, for which
-# PyTorch's grouped convolution returns wrong values.
+# Operators of their own: the compiler would give the axis of size 1 a stride of 0, for which PyTorch's
+# grouped convolution returns wrong values.
 @torch.library.custom_op("frugan::convolve_rows", mutates_args=())
 def _convolve_rows(x: Tensor, weights: Tensor) -> Tensor:
-    """`weights` is [SPAN, out, 3, in]."""
-    kernel = weights.contiguous().view(-1, 1, 3, weights.shape[3]).permute(0, 3, 1, 2)
-    return F.conv2d(x, kernel, padding=(0, 1), groups=SPAN).contiguous(memory_format=torch.channels_last)
+    """[bands, W, SPAN, in] and [SPAN, out, 3, in] give [bands, W, SPAN, out]."""
+    y = F.conv2d(_as_images(x), _as_images(weights.flatten(0, 1)), padding=(0, 1), groups=SPAN)
+    return y.permute(0, 2, 3, 1).reshape(*x.shape[:3], -1).contiguous()
 
 
-@_convolve_rows.register_fake
-def _(x: Tensor, weights: Tensor) -> Tensor:
-    shape = (x.shape[0], SPAN * weights.shape[1], *x.shape[2:])
-    return torch.empty(shape, dtype=x.dtype, device=x.device, memory_format=torch.channels_last)
+@torch.library.custom_op("frugan::correlate_rows", mutates_args=())
+def _correlate_rows(x: Tensor, y: Tensor) -> Tensor:
+    """The derivative of ⟨y, _convolve_rows(x, weights)⟩ by the weights."""
+    shape = (SPAN * y.shape[3], x.shape[3], 1, 3)
+    gradient = torch.nn.grad.conv2d_weight(_as_images(x), shape, _as_images(y), padding=(0, 1), groups=SPAN)
+    return gradient.permute(0, 2, 3, 1).reshape(SPAN, -1, 3, x.shape[3]).contiguous()
 
 
-def _transform(matrix: np.ndarray, x: Tensor, padding: int) -> Tensor:
-    """From [N, C, H, W] to [N, SPAN·C, H / ROWS, W], channels-last."""
-    padded = F.pad(x.permute(0, 2, 3, 1), (0, 0, 0, 0, padding, padding))
-    rows = [padded[:, first::ROWS][:, : x.shape[2] // ROWS] for first in range(matrix.shape[1])]
-    return _mix(matrix, rows, 3).flatten(3).permute(0, 3, 1, 2)
+_convolve_rows.register_fake(lambda x, weights: x.new_empty(*x.shape[:3], weights.shape[1]))
+_correlate_rows.register_fake(lambda x, y: x.new_empty(SPAN, y.shape[3], 3, x.shape[3]))
+
+
+def _as_images(rows: Tensor) -> Tensor:
+    """[n, W, ...] as channels-last images one pixel high. A band to an image keeps its groups in cache."""
+    return rows.contiguous().view(len(rows), 1, rows.shape[1], -1).permute(0, 3, 1, 2)
+
+
+def _transform(matrix: np.ndarray, x: Tensor, halo: bool) -> Tensor:
+    """From [N, C, H, W] to [N·H / ROWS, W, SPAN, C]."""
+    rows = list(x.permute(0, 2, 3, 1).unflatten(1, (-1, ROWS)).unbind(2))
+    if halo:  # The row above each band and the row below; only these two need a check of the border.
+        above, below = (
+            F.pad(rows[end], (0, 0, 0, 0, *shift)) for end, shift in ((-1, (1, -1)), (0, (-1, 1)))
+        )
+        rows = [above, *rows, below]
+    return _mix(matrix, rows, 3).flatten(0, 1)
 
 
 def _mix(matrix: np.ndarray, parts: Sequence[Tensor], dim: int) -> Tensor:

@@ -1,0 +1,92 @@
+"""Everything that needs a GPU, in parts, the most important first. It needs no network."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import click
+
+from dnnlib import UserError, atomic_path
+from dnnlib.cli import Command
+
+ROOT = Path(__file__).resolve().parents[1]
+PART_SECONDS = 520
+
+
+def _tests(selection: str) -> list[str]:
+    return ["pytest", "-q", "--tb=short", "-m", "gpu", "-k", selection]
+
+
+def _timing(*cases: str, compiled: bool = True) -> list[str]:
+    return ["benchmarks.step", "--device=cuda", f"--compile={'on' if compiled else 'off'}", *cases]
+
+
+PARTS = {
+    "graphs": _tests("not compiled"),
+    "compiled": _tests("compiled"),
+    "low-shot": _timing("low-shot-qaddrs"),
+    "eager": _timing(
+        "low-shot-qaddrs", "stylegan2-256-b32", "insgen-256", "projected-dani-b64", compiled=False
+    ),
+    "stylegan2": _timing("stylegan2-256-b32"),
+    "projected": _timing("projected-dani-b64"),
+    "insgen": _timing("insgen-256"),
+}
+
+
+def run_part(name: str) -> dict[str, Any]:
+    """In a process of its own, so that a crash or a hang costs only this part."""
+    start = time.monotonic()
+    command = [sys.executable, "-m", *PARTS[name]]
+    try:
+        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, timeout=PART_SECONDS, check=False)
+        outcome, printed = "failed" if done.returncode else "passed", done.stdout
+    except subprocess.TimeoutExpired as error:
+        outcome, printed = "timed out", error.stdout or b""
+    output = printed.decode(errors="replace")
+    print(output)
+    timings = [json.loads(line) for line in output.splitlines() if line.startswith('{"case"')]
+    if outcome == "passed" and any(timing["fallbacks"] for timing in timings):
+        outcome = "fell back"
+    return {
+        "outcome": outcome,
+        "seconds": round(time.monotonic() - start),
+        "timings": timings,
+        "output": output,
+    }
+
+
+def table(parts: dict[str, Any]) -> str:
+    columns = ("case", "precision", "compile", "sec_per_kimg", "start_sec", "peak_gb")
+    rows = [("part", "outcome", *columns), ("---",) * (2 + len(columns))]
+    for name, part in parts.items():
+        for timing in part["timings"] or [{}]:
+            rows.append((name, part["outcome"], *(str(timing.get(column, "")) for column in columns)))
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+@click.command(cls=Command)
+@click.option("--part", "names", type=click.Choice(list(PARTS)), multiple=True, help="[default: all]")
+@click.option("--out", type=click.Path(path_type=Path), default="gpu_check.json", show_default=True)
+def main(names: tuple[str, ...], out: Path) -> None:
+    """Run the GPU tests and then the timings. Each part ends within 9 minutes, and is added to --out."""
+    import torch
+
+    if not torch.cuda.is_available():
+        raise UserError("PyTorch finds no GPU")
+    report = json.loads(out.read_bytes()) if out.exists() else {"parts": {}}
+    report.update(gpu=torch.cuda.get_device_name(), torch=torch.__version__)
+    for name in names or PARTS:
+        report["parts"][name] = run_part(name)
+        with atomic_path(out) as partial:
+            partial.write_text(json.dumps(report, indent=2))
+    print(table(report["parts"]))
+    if failed := [name for name in names or PARTS if report["parts"][name]["outcome"] != "passed"]:
+        raise UserError(f"these parts did not pass: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()
