@@ -61,9 +61,6 @@ class ScoreOptions:
             "give either --network or --generated": not self.prefetch and sources != 1,
             "--dinov2 has no effect without fd_dinov2 or memorization": self.dinov2
             and not any(metric.detector == "dinov2" for metric in metrics),
-            "--mirror has no effect on these metrics, only on fid50k, kid50k and pr50k3; leave it out": (
-                self.mirror is not None and not any(metric.follows_mirror for metric in metrics)
-            ),
             "--resize needs --data or --generated": self.resize and not (self.data or self.generated),
             "--repeats needs --network: a folder holds only one draw": self.generated and self.repeats > 1,
             "--drs needs --network, for its discriminator": self.drs and not self.network,

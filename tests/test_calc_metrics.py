@@ -61,6 +61,8 @@ def test_a_run_is_scored_against_its_whole_training_set(tmp_path):
     assert copies["reference_hash"] == ImageFolderDataset("reals", max_size=12, random_seed=3).content_hash
     assert json.loads((tmp_path / "run/metric-fid50k_full.jsonl").read_text()) == full
     assert (tmp_path / "run/memorization-000020.png").exists()
+    (mirrored,) = calc(f"--network={SNAPSHOT} --metrics=fid50k_full --num-gen=20 --seed=4 --mirror=1")
+    assert mirrored["results"] == full["results"]
     (unmirrored,) = calc(f"--network={SNAPSHOT} --metrics=fid50k --num-gen=20 --seed=4 --mirror=0")
     assert unmirrored["results"]["fid50k"] == full["results"]["fid50k_full"]
     assert len((tmp_path / "run/metric-fid50k.jsonl").read_text().splitlines()) == 2
@@ -191,7 +193,6 @@ def test_drs_keeps_what_the_discriminator_likes_in_any_order():
         (f"--network={SNAPSHOT} --metrics=is50k --data=reals", "--data has no effect"),
         (f"--network={SNAPSHOT} --outdir=reals/0000.png/out", "cannot create"),
         ("--network=run --dinov2=small", "--dinov2 has no effect"),
-        ("--network=run --mirror=1", "--mirror has no effect"),
         ("--network=run --resize", "--resize needs"),
         ("--network=run --drs-burn-in=5", "need --drs"),
         ("--network=run --prefetch", "--prefetch only downloads"),

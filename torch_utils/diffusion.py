@@ -48,6 +48,6 @@ class ForwardDiffusion:
 
 def _normal_like(x: Tensor) -> Tensor:
     """Drawn contiguously, which is several times faster on a CPU, and then viewed in x's memory order."""
-    order = sorted(range(x.ndim), key=lambda dim: -x.stride(dim))
+    order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
     noise = torch.randn([x.shape[dim] for dim in order], device=x.device)
     return noise.permute([order.index(dim) for dim in range(x.ndim)])

@@ -114,7 +114,13 @@ def _start(given: Kwargs, scorer: type[Scorer], verify: bool) -> tuple[Config, I
     def configure(dataset: ImageFolderDataset, content_hash: str) -> Config:
         shape = {"resolution": dataset.resolution, "num_channels": dataset.num_channels}
         data = options.DataFacts(
-            dataset.name, kwargs | shape, content_hash, len(dataset), *shape.values(), dataset.label_dim
+            dataset.name,
+            kwargs | shape,
+            content_hash,
+            len(dataset),
+            dataset.resolution,
+            dataset.num_channels,
+            dataset.label_dim,
         )
         execution = options.resolve_execution(given, dataset.resolution, _ranks(given))
         experiment = options.resolve_experiment(given, data, execution)
@@ -159,7 +165,7 @@ def _continue(
         raise UserError(f"this run cannot continue with other settings: {'; '.join(changes)}")
 
     experiment = stored.experiment
-    kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
+    kwargs: Kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
     execution = options.resolve_execution(given, kwargs["resolution"], _ranks(given), experiment.batch_size)
     scorer.check(execution)
     dataset = ImageFolderDataset(**kwargs, verify=verify)

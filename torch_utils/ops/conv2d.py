@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 INPUT, WEIGHT, OUTPUT = range(3)
 
@@ -39,7 +40,7 @@ def _partial(wanted: int, geometry: Geometry, first: Tensor, second: Tensor) -> 
         sizes = zip(input_shape[2:], weight_shape[2:], padding, strict=True)
         unread = [(n + 2 * pad - k) % stride for n, k, pad in sizes]
         return F.conv_transpose2d(second, first, None, stride, padding, unread)
-    return torch.nn.grad.conv2d_weight(first, weight_shape, second, stride, padding)
+    return conv2d_weight(first, weight_shape, second, stride, padding)
 
 
 class _Partial(torch.autograd.Function):

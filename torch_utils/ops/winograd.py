@@ -12,6 +12,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.grad import conv2d_weight
 
 from torch_utils.ops.toom_cook import minimal_filtering
 
@@ -46,7 +47,7 @@ def _convolve_rows(x: Tensor, weights: Tensor) -> Tensor:
 def _correlate_rows(x: Tensor, y: Tensor) -> Tensor:
     """The derivative of ⟨y, _convolve_rows(x, weights)⟩ by the weights."""
     shape = (SPAN * y.shape[3], x.shape[3], 1, 3)
-    gradient = torch.nn.grad.conv2d_weight(_as_images(x), shape, _as_images(y), padding=(0, 1), groups=SPAN)
+    gradient = conv2d_weight(_as_images(x), shape, _as_images(y), padding=(0, 1), groups=SPAN)
     return gradient.permute(0, 2, 3, 1).reshape(SPAN, -1, 3, x.shape[3]).contiguous()
 
 

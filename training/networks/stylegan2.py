@@ -422,10 +422,11 @@ class DiscriminatorBlock(Block):
         super().__init__(resolution, architecture, resample_filter, use_fp16)
         self.num_layers = 0
 
-        def layer(*shape: int, **kwargs: Any) -> Conv2dLayer:
+        def layer(inputs: int, outputs: int, size: int, **kwargs: Any) -> Conv2dLayer:
             self.num_layers += 1
             trainable = first_layer_idx + self.num_layers > freeze_layers
-            return Conv2dLayer(*shape, resample_filter=resample_filter, trainable=trainable, **kwargs)  # type: ignore[arg-type]
+            kwargs.update(resample_filter=resample_filter, trainable=trainable)
+            return Conv2dLayer(inputs, outputs, size, **kwargs)
 
         nonlinear = {"activation": activation, "conv_clamp": conv_clamp}
         if first_layer_idx == 0 or architecture == "skip":
