@@ -1,6 +1,7 @@
 """What each rank does around the loop: build and check everything, open the run folder, and report."""
 
 import shlex
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -155,13 +156,14 @@ def _farewell(
     plan: Plan, trainer: Trainer, folder: RunFolder, ledger: Ledger, finished: bool
 ) -> Iterator[str]:
     kimg, resume = trainer.images_shown / 1000, shlex.quote(f"--resume={folder.path}")
+    program = "frugan-train" if Path(sys.argv[0]).name == "frugan-train" else "python train.py"
     if not finished:
-        yield f"Stopped at {kimg:g} kimg, with the state saved. To continue: python train.py {resume}"
+        yield f"Stopped at {kimg:g} kimg, with the state saved. To continue: {program} {resume}"
         return
-    yield f"Finished at {kimg:g} kimg. To train longer: python train.py {resume} --kimg={2 * kimg:g}"
+    yield f"Finished at {kimg:g} kimg. To train longer: {program} {resume} --kimg={2 * kimg:g}"
     if ledger.best:
         yield f"Best by {ledger.best['metric']}: {folder.path / ledger.best['snapshot']}"
     if ledger.last_snapshot:
         yield f"Samples: {folder.path / f'fakes{stamp_of(ledger.last_snapshot)}.png'}"
     if "data" not in plan.config.flags:
-        yield "For your own photos: python train.py --data=PHOTOS --mirror=1 --aug=dani --reject=qaddrs"
+        yield f"For your own photos: {program} --data=PHOTOS --mirror=1 --aug=dani --reject=qaddrs"

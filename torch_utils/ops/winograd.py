@@ -24,8 +24,8 @@ A, B, G = minimal_filtering(ROWS)
 def conv(x: Tensor, w: Tensor) -> Tensor:
     """As `F.conv2d(x, w, padding=1)`."""
     products = _convolve_rows(_transform(B, x, halo=True), _mix(G, w.permute(2, 0, 3, 1).unbind(), 0))
-    rows = _mix(A, products.unbind(2), 1)
-    return rows.view(x.shape[0], *x.shape[2:], -1).permute(0, 3, 1, 2)
+    rows = _mix(A, products.unflatten(0, (x.shape[0], -1)).unbind(3), 2)
+    return rows.flatten(1, 2).permute(0, 3, 1, 2)
 
 
 def weight_gradient(x: Tensor, y: Tensor) -> Tensor:
