@@ -11,7 +11,6 @@ import torch
 
 from benchmarks.synthetic import build_trainer, config_for, random_batch
 from dnnlib.cli import Command
-from dnnlib.util import use_lasting_compile_cache
 from training.acceleration import accelerate, tune_backend
 from training.loss.stylegan2 import D_REG_INTERVAL
 
@@ -78,7 +77,6 @@ def time_case(name: str, device: str, cycles: int, **flags: Any) -> dict[str, An
 @click.option("--cycles", type=click.IntRange(1), default=3, show_default=True, help="Of 16 iterations")
 def main(cases: tuple[str, ...], device: str, cycles: int, **flags: Any) -> None:
     """Print one JSON line for each case. Peak memory is the process's, so give one case to measure it."""
-    use_lasting_compile_cache()
     for name in cases:
         print(json.dumps(time_case(name, device, cycles, **flags)))
         sys.stdout.flush()

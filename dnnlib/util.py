@@ -49,9 +49,11 @@ def open_url(url: str | Path) -> BinaryIO:
     return local_path(url).open("rb")
 
 
-def use_lasting_compile_cache() -> None:
-    """Call before torch's compiler is imported. Its default is under /tmp, which clusters wipe."""
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))
+def set_torch_defaults() -> None:
+    """Call before torch is imported, which reads these once."""
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))  # Clusters wipe /tmp.
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # Huge pages for large tensors on the host.
 
 
 @contextmanager

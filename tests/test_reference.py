@@ -63,7 +63,7 @@ def test_phase_gradients(name, ours, theirs, monkeypatch):
     z, c = ref["z"], ref["c"]
     if theirs == "PL":  # It uses the first half of its batch, and scales its noise itself.
         z, c = z.repeat(2, 1), c.repeat(2, 1)
-        monkeypatch.setattr(torch, "randn_like", lambda _: ref["pl_noise"] * G.img_resolution)
+        monkeypatch.setattr(torch, "randn", lambda *_, **__: ref["pl_noise"] * G.img_resolution)
     phase = next(phase for phase in loss.phases() if phase.name == ours)
     flat, _ = PhaseGradient(loss, phase)(*Batch(ref["real"], ref["c"], z, c, torch.tensor(0)))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from dnnlib import UserError
 from dnnlib.cluster import launched_place
-from dnnlib.util import use_lasting_compile_cache
+from dnnlib.util import set_torch_defaults
 from training import demo, options, presets
 from training.config import OPTIONS_FILE, Config, Kwargs
 from training.dataset import ImageFolderDataset
@@ -34,7 +34,7 @@ def carry_out(flags: dict[str, Any], scorer: type[Scorer]) -> None:
     dry_run, prefetch = flags.pop("dry_run"), flags.pop("prefetch")
     if dry_run and prefetch:
         raise UserError("--dry-run conflicts with --prefetch")
-    use_lasting_compile_cache()
+    set_torch_defaults()
     plan = make_plan(flags, scorer, verify=not (dry_run or prefetch))
     if dry_run:
         print(plan.config.to_json())

@@ -96,7 +96,7 @@ class AugmentPipe(Pipe):
             images = self._amplify_bands(images, die)
         if die := dice.get("noise"):
             deviation = self._applies(die) * die.normal[:, :1].abs() * NOISE_STD
-            images = images + deviation[:, :, None, None] * torch.randn_like(images)
+            images = images + deviation[:, :, None, None] * torch.randn(images.shape, device=images.device)
         if die := dice.get("cutout"):
             images = self._cut_out(images, die)
         return images

@@ -86,7 +86,8 @@ class StyleGAN2Loss(GANLoss):
         count = max(batch.z.shape[0] // PL_BATCH_SHRINK, 1)
         ws = self.styles(batch.z[:count], batch.fake_c[:count])
         images = self.G.synthesis(ws)
-        direction = torch.randn_like(images) / math.sqrt(images.shape[2] * images.shape[3])
+        # Not randn_like, whose values follow a memory layout that the compiler is free to change.
+        direction = torch.randn(images.shape, device=images.device) / math.sqrt(math.prod(images.shape[2:]))
         (pulled_back,) = torch.autograd.grad(images, ws, direction, create_graph=True)
         lengths = pulled_back.square().sum(2).mean(1).sqrt()
         mean = torch.lerp(self.pl_mean.clone(), lengths.mean(), self.pl_decay)
