@@ -147,6 +147,7 @@ PRESETS = {
         ema_kimg=0.5,
         ema_rampup=0.05,
         aug=(),
+        target=0.3,
         ada_kimg=20,
     ),
 }
