@@ -115,7 +115,7 @@ def test_a_compiled_run_resumes_bit_identically(gpus, tmp_path):
         "--kimg=0.4",
         "--tick=0.04",
     ]
-    output = stop_and_resume_for_real(flags, tmp_path)
+    output = stop_and_resume_for_real([*flags, "--aug=noaug,dani", f"--batch={4 * gpus}"], tmp_path)
     assert output.count("Compiling") == 4
     assert "eagerly" not in output
 
