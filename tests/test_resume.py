@@ -122,17 +122,18 @@ def test_a_compiled_run_resumes_bit_identically(gpus, tmp_path):
 
 @pytest.mark.slow
 def test_fifty_kills_at_random_moments(tmp_path):
-    flags, dice = [*TINY, "--kimg=2", "--tick=0.008", "--snap=1", "--keep=3"], random.Random(0)
+    flags, dice = [*TINY, "--kimg=3", "--tick=0.008", "--snap=1", "--keep=3"], random.Random(0)
     whole, broken, during_writes = tmp_path / "whole", tmp_path / "broken", 0
     run("train", *flags, f"--run-dir={whole}")
     for kill in range(50):
         process = start(*flags, f"--run-dir={broken}")
         assert any(line.startswith(("Starting", "Continuing")) for line in process.stdout)
-        time.sleep(dice.uniform(0, 0.25))
-        if kill % 2:
-            deadline = time.monotonic() + 1
-            while not any(broken.glob(".training-state*.partial")) and time.monotonic() < deadline:
-                pass
+        if kill % 5:  # The others fall in the start-up.
+            goal = tick_count(broken) + dice.randint(2, 4)
+            wait_until(lambda goal=goal: tick_count(broken) >= goal, process)
+        time.sleep(dice.uniform(0, 0.1))
+        while kill % 2 and process.poll() is None and not any(broken.glob(".training-state*.partial")):
+            pass
         process.kill()
         assert "Error" not in process.communicate()[0]
         assert process.returncode == -signal.SIGKILL
