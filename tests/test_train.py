@@ -232,7 +232,15 @@ def test_fine_tuning_takes_the_architecture_and_weights_of_a_pickle(name, photos
         "--metrics=none",
         "--freezed=2",
     ]
-    flags += ["--aug=dani", "--reject=qaddrs", "--glr=1e-9", "--device=cpu", "--precision=fp32", "--cond=1"]
+    flags += [
+        "--aug=dani",
+        "--reject=qaddrs",
+        "--glr=1e-9",
+        "--ema-kimg=1e9",
+        "--device=cpu",
+        "--precision=fp32",
+        "--cond=1",
+    ]
     output = invoke("train", *flags, f"--run-dir={tmp_path / 'run'}").stdout
     before, after = load_networks(source), load_networks(tmp_path / "run")
     assert "Fine-tuning from" in output
