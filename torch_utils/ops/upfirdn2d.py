@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torch_utils.ops.kernels import Kernel
+
 Factor = int | Sequence[int]  # One number, or (x, y).
 Padding = int | Sequence[int]  # One number, (x, y), or (left, right, top, bottom). Negative crops.
 
@@ -115,6 +117,12 @@ class _Resample(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, kernel: Tensor, rows: Axis, columns: Axis) -> Tensor:
         ctx.save_for_backward(kernel)
         ctx.adjoint = rows.adjoint(x.shape[2], kernel.shape[0]), columns.adjoint(x.shape[3], kernel.shape[1])
+        if fast := KERNEL.serving(x):
+            size = [
+                rows.output_size(x.shape[2], len(kernel)),
+                columns.output_size(x.shape[3], kernel.shape[1]),
+            ]
+            return fast.correlate(x, kernel, rows[:3], columns[:3], size)
         return _correlate(x, kernel.to(x.dtype), rows, columns)
 
     @staticmethod
@@ -146,3 +154,6 @@ def _correlate(x: Tensor, kernel: Tensor, rows: Axis, columns: Axis) -> Tensor:
 def _pad(x: Tensor, sides: list[tuple[int, int]]) -> Tensor:
     amounts = (*sides[1], *sides[0])
     return F.pad(x, amounts) if any(amounts) else x
+
+
+KERNEL = Kernel("upfirdn2d", lambda x: upsample2d(x, setup_filter([1, 3, 2, 1]).to(x.device)))
