@@ -10,6 +10,7 @@ from dnnlib import UserError
 from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
 from torch_utils.memory import reuse_freed_memory
+from torch_utils.ops import kernels
 from training.config import Execution
 from training.step import PhaseStep
 from training.trainer import Trainer
@@ -20,6 +21,11 @@ GPU_BREAK_EVEN_ITERATIONS = 5000
 
 # Relative L2 error of a whole phase's gradient. Rounding flips a few activations, so it is never 0.
 TOLERANCE = {"fp32": 0.02, "fp16": 0.25, "bf16": 0.5}
+# A deep feature network flips far more: Projected GAN's gradient can move 1% when z moves by a millionth.
+# So an error also passes within a few times of what rounding the weights does to the plain path.
+ROUNDING = {"fp32": 1e-6, "fp16": 5e-4, "bf16": 4e-3}
+ROUNDING_MARGIN = 3
+UNRELATED = 0.9  # Never passes. A gradient of zeros has an error of 1.
 TRIAL_P = 0.9
 TRIAL_STEPS = 3  # For N to leave 0.
 
@@ -27,6 +33,7 @@ TRIAL_STEPS = 3  # For N to leave 0.
 def tune_backend(execution: Execution, device: torch.device) -> None:
     torch.backends.cudnn.benchmark = execution.cudnn_benchmark
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
+    kernels.allowed = kernels.WANTED and execution.compile != "off"
     if device.type == "cpu":
         reuse_freed_memory()
 
@@ -55,15 +62,19 @@ def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
 
 def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     """Returns what went wrong, if anything did."""
-    with _trial(trainer):
+    with _trial(trainer, optimising=False):
         expected = phase.mean_gradient()
 
     def build() -> None:
         phase.gradient = compile_module(phase.eager, phase.rounds[0])
 
     def check() -> None:
-        with _trial(trainer):
-            _compare(phase, phase.mean_gradient(), expected, trainer.precision)
+        with _trial(trainer, optimising=False):
+            error = _error(phase.mean_gradient(), expected)
+        tolerance = TOLERANCE[trainer.precision]
+        if tolerance < error < UNRELATED:
+            tolerance = ROUNDING_MARGIN * _error(_rounded_gradient(trainer, phase), expected)
+        _require(phase, error, tolerance)
 
     if problem := _attempt(build) or _attempt(check):
         phase.gradient = phase.eager
@@ -92,7 +103,7 @@ def capture_phases(trainer: Trainer) -> str | None:
     def check() -> None:
         actual = [gradient_seen_by_adam(phase) for phase in trainer.phases]  # Ranks must stay in step.
         for phase, gradient in zip(trainer.phases, actual, strict=True):
-            _compare(phase, gradient, expected[phase.name], trainer.precision)
+            _require(phase, _error(gradient, expected[phase.name]), TOLERANCE[trainer.precision])
 
     if problem := _attempt(build) or _attempt(check):
         for phase in trainer.phases:
@@ -101,19 +112,34 @@ def capture_phases(trainer: Trainer) -> str | None:
 
 
 @contextmanager
-def _trial(trainer: Trainer) -> Iterator[None]:
+def _trial(trainer: Trainer, optimising: bool = True) -> Iterator[None]:
     """A rehearsal in which the methods act. At a new run's p = 0, a check would pass over all of them."""
-    with trainer.rehearsal():
+    with trainer.rehearsal(optimising):
         for _ in range(TRIAL_STEPS):
             trainer.loss.controller.p.fill_(TRIAL_P)
             trainer.loss.after_step(trainer.loss.controller.p)
         yield
 
 
-def _compare(phase: PhaseStep, actual: Tensor, expected: Tensor, precision: str) -> None:
+def _rounded_gradient(trainer: Trainer, phase: PhaseStep) -> Tensor:
+    """The plain path's gradient with every weight a rounding error off. It draws no random numbers."""
+    compiled, phase.gradient = phase.gradient, phase.eager
+    with _trial(trainer, optimising=False):
+        for weight in trainer.loss.parameters():
+            pattern = torch.arange(weight.numel(), device=weight.device).view_as(weight).cos()
+            weight.mul_(1 + ROUNDING[trainer.precision] * pattern)
+        gradient = phase.mean_gradient()
+    phase.gradient = compiled
+    return gradient
+
+
+def _error(actual: Tensor, expected: Tensor) -> float:
     actual, expected = actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)
-    error = float((actual - expected).norm() / expected.norm().clamp(min=1e-30))
-    if not error <= TOLERANCE[precision]:
+    return float(torch.dist(actual, expected) / expected.norm().clamp(min=1e-30))
+
+
+def _require(phase: PhaseStep, error: float, tolerance: float) -> None:
+    if not error <= tolerance:
         raise ArithmeticError(f"{phase.name}'s gradient differs from the plain path's by {error:.2g}")
 
 

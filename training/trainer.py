@@ -132,15 +132,20 @@ class Trainer:
             tensor.copy_(saved[name])
 
     @contextmanager
-    def rehearsal(self) -> Iterator[None]:
-        """Whatever phases run inside leave no trace, and all start from the same latents and stream."""
-        saved = {name: tensor.to("cpu", copy=True) for name, tensor in self.tensors().items()}
+    def rehearsal(self, optimising: bool = True) -> Iterator[None]:
+        """Whatever phases run inside leave no trace, and all start from the same latents and stream.
+
+        Unless `optimising`, Adam and the EMA must not move, which spares copying them.
+        """
+        live = self.tensors() if optimising else self.loss.state_dict()
+        saved = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
         self.reseed()
         self._draw_latents()
         try:
             yield
         finally:
-            self.load_tensors(saved)
+            for name, tensor in live.items():
+                tensor.copy_(saved[name])
             self.stats.discard_pending()
 
     def status(self) -> dict[str, float]:
