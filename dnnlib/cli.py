@@ -9,6 +9,7 @@ from tqdm import tqdm
 from dnnlib.util import UserError
 
 LOG_PROGRESS_SECONDS = 30
+CONTEXT = {"help_option_names": ["-h", "--help"], "max_content_width": 110}
 
 
 class Command(click.Command):
@@ -16,7 +17,7 @@ class Command(click.Command):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.context_settings.update(help_option_names=["-h", "--help"], max_content_width=110)
+        self.context_settings.update(CONTEXT)
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         try:
@@ -30,6 +31,12 @@ class Command(click.Command):
         except UserError as error:
             click.echo(f"Error: {error}", err=True)
             ctx.exit(error.exit_code)
+
+
+class Group(click.Group):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings.update(CONTEXT)
 
 
 class CommaList(click.ParamType):

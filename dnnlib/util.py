@@ -1,11 +1,12 @@
-"""Errors, objects by name, and files that appear whole or not at all."""
+"""Errors, objects by name, locks, and files that appear whole or not at all."""
 
+import fcntl
 import os
 import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -72,6 +73,25 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         raise UserError(f"cannot write {path}: {error.strerror}") from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def try_lock(folder: Path, name: str) -> IO[str] | None:
+    """An open file that is locked until it closes or the process ends. None if another has the lock."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        file = (folder / name).open("a")
+    except OSError as error:
+        raise UserError(f"cannot write {folder}: {error.strerror}") from error
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        file.close()
+        if isinstance(error, BlockingIOError):
+            return None
+        raise UserError(
+            f"cannot lock {folder} ({error.strerror}); use a file system that supports flock"
+        ) from error
+    return file
 
 
 def _flush(path: Path) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 
 from qaddrs.rejection import Rejection
-from training.loss.base import Batch, GANLoss
+from training.loss.base import Batch, GANLoss, Objective
 
 
 class QADDRSLoss(GANLoss):
@@ -15,6 +15,10 @@ class QADDRSLoss(GANLoss):
 
     def reduce_d_loss(self, losses: Tensor, logits: Tensor, real: bool, batch: Batch) -> Tensor:
         return self.rejection.mean(losses, logits, real, batch.round_index)
+
+    def d_objective(self, batch: Batch, fake: Tensor) -> Objective:
+        loss, report = super().d_objective(batch, fake)
+        return loss, report | {"Progress/mean_reject_N": self.rejection.count.float()}
 
     def after_step(self, progress: Tensor) -> None:
         super().after_step(progress)

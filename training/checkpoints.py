@@ -7,7 +7,8 @@ import torch
 
 from dnnlib import UserError
 from torch_utils import distributed, persistence
-from training.run_folder import STATS, RunFolder
+from training.history import STATS
+from training.run_folder import RunFolder
 from training.trainer import Trainer
 
 KIND = "Frugan training state"

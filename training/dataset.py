@@ -95,6 +95,9 @@ class ImageFolderDataset:
             batch[row] = image
         return batch
 
+    def file_name(self, index: int) -> str:
+        return printable(self._names[self._positions([index])[0]])
+
     def labels(self, indices: Indices) -> np.ndarray:
         """float32 [n, label_dim]; classes are one-hot."""
         positions = self._positions(indices)

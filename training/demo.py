@@ -16,9 +16,9 @@ CANVAS = 256  # Drawn large and shrunk, for smooth edges.
 INK = (35, 25, 40)
 
 
-def pictures() -> Path:
-    """A zip of the faces, drawn on first use."""
-    path = cache_dir("demo", "faces.zip")
+def pictures(cast: int = 0) -> Path:
+    """A zip of the faces, drawn on first use. Each `cast` has other faces."""
+    path = cache_dir("demo", f"faces{cast or ''}.zip")
     if not path.exists():
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -27,7 +27,7 @@ def pictures() -> Path:
         with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
             for index in range(COUNT):
                 encoded = io.BytesIO()
-                _face(random.Random(index)).save(encoded, "PNG")
+                _face(random.Random(cast * COUNT + index)).save(encoded, "PNG")
                 archive.writestr(f"{index:02}.png", encoded.getvalue())
     return path
 

@@ -110,6 +110,15 @@ EXECUTION = [
 SPELLING = {option.name: option.opts[-1] for option in (*PLACE, *EXPERIMENT, *EXECUTION)}
 
 
+def spelled(value: Any) -> str:
+    """A flag's stored value, as a user would type it."""
+    if value is None:
+        return "not given"
+    if isinstance(value, list):
+        return ",".join(value) or "none"
+    return str(value) if isinstance(value, str) else f"{value:.12g}"
+
+
 def train_options(command: Callable[..., None]) -> Callable[..., None]:
     command.__click_params__ = [*PLACE, *EXPERIMENT, *EXECUTION][::-1]  # type: ignore[attr-defined]
     return command

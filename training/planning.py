@@ -11,7 +11,7 @@ from dnnlib.util import set_torch_defaults
 from training import demo, options, presets
 from training.config import OPTIONS_FILE, Config, Kwargs
 from training.dataset import ImageFolderDataset
-from training.flags import EXPERIMENT, SPELLING
+from training.flags import EXPERIMENT, SPELLING, spelled
 from training.scorer import Scorer
 
 DEFAULT_OUTDIR = "training-runs"
@@ -160,7 +160,7 @@ def _continue(
         before, now = (flags.get(name, NEUTRAL.get(name)) for flags in (stored.flags, given))
         moved = name in PATH_FLAGS and before and now  # The data is compared by content below.
         if before != now and not moved:
-            changes.append(f"{SPELLING[name]} was {_spelled(before)} and is now {_spelled(now)}")
+            changes.append(f"{SPELLING[name]} was {spelled(before)} and is now {spelled(now)}")
     if changes:
         raise UserError(f"this run cannot continue with other settings: {'; '.join(changes)}")
 
@@ -178,11 +178,3 @@ def _continue(
         experiment, training_set_kwargs=kwargs, features_weights=given.get("features_weights")
     )
     return Config(experiment, execution, given), dataset
-
-
-def _spelled(value: Any) -> str:
-    if value is None:
-        return "not given"
-    return (
-        ",".join(value) if isinstance(value, list) else str(int(value) if isinstance(value, bool) else value)
-    )

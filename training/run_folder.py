@@ -1,6 +1,5 @@
 """A run's folder, its lock and its logs. Only rank 0 writes."""
 
-import fcntl
 import json
 import os
 import re
@@ -18,10 +17,11 @@ from tensorboardX.proto.summary_pb2 import Summary
 from tqdm import tqdm
 
 from dnnlib import UserError, atomic_path
-from dnnlib.util import PARTIAL_SUFFIX
+from dnnlib.util import PARTIAL_SUFFIX, try_lock
 from torch_utils import training_stats
+from training.history import STATS
 
-LOG, STATS = "log.txt", "stats.jsonl"
+LOG = "log.txt"
 MAX_NAME_BYTES = 200
 
 
@@ -58,21 +58,9 @@ class RunFolder:
 
     def __enter__(self) -> "RunFolder":
         if self.writer:
-            with writing(self.path):
-                self.path.mkdir(parents=True, exist_ok=True)
-                self._lock = (self.path / ".lock").open("a")
-            try:
-                fcntl.flock(
-                    self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB
-                )  # The kernel drops it with the process.
-            except BlockingIOError:
-                self._lock.close()
-                raise UserError(f"another job is writing to {self.path}") from None
-            except OSError as error:
-                self._lock.close()
-                raise UserError(
-                    f"cannot lock {self.path} ({error.strerror}); use a file system that supports flock"
-                ) from error
+            self._lock = try_lock(self.path, ".lock")
+            if self._lock is None:
+                raise UserError(f"another job is writing to {self.path}")
             for partial in self.path.glob(f".*{PARTIAL_SUFFIX}"):
                 partial.unlink()
         return self

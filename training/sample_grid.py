@@ -32,11 +32,14 @@ class SampleGrid:
     def save_reals(self, path: Path) -> None:
         self._save(path, self.reals)
 
-    def save_fakes(self, path: Path, G: Any, batch: int, device: torch.device) -> float:
-        """Returns how much the samples differ from each other, as a share of how much the reals do."""
+    def save_fakes(self, path: Path, G: Any, batch: int, device: torch.device) -> np.ndarray:
         parts = zip(self.z.to(device).split(batch), self.c.to(device).split(batch), strict=True)
         fakes = torch.cat([quantise(G(z, c, noise_mode="const")).cpu() for z, c in parts]).numpy()
         self._save(path, fakes)
+        return fakes
+
+    def spread(self, fakes: np.ndarray) -> float:
+        """How much the samples differ from each other, as a share of how much the reals do."""
         real_spread = self.reals.std(0, dtype=np.float32).mean()
         return float(fakes.std(0, dtype=np.float32).mean() / real_spread) if real_spread else 1.0
 

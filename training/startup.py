@@ -18,6 +18,7 @@ from training.checkpoints import Ledger
 from training.config import OPTIONS_FILE, Config
 from training.loader import BatchLoader
 from training.planning import Plan
+from training.report import page
 from training.run_folder import RunFolder, create_numbered
 from training.scorer import Scorer
 from training.snapshot_keeper import SnapshotKeeper, stamp_of
@@ -165,5 +166,6 @@ def _farewell(
         yield f"Best by {ledger.best['metric']}: {folder.path / ledger.best['snapshot']}"
     if ledger.last_snapshot:
         yield f"Samples: {folder.path / f'fakes{stamp_of(ledger.last_snapshot)}.png'}"
+        yield f"Report: {folder.path / page.FILE}"
     if "data" not in plan.config.flags:
         yield f"For your own photos: {program} --data=PHOTOS --mirror=1 --aug=dani --reject=qaddrs"

@@ -19,12 +19,15 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        previous = {number: signal.signal(number, self._handle) for number in SIGNALS}
+        previous = {number: signal.signal(number, self) for number in SIGNALS}
         try:
             yield
         finally:
             for number, handler in previous.items():
                 signal.signal(number, handler)
+        # A signal in a run's last iteration finds it finished, but a caller that listens has more to stop.
+        if self.received and isinstance(outer := previous[signal.SIGTERM], StopRequest):
+            outer()
 
     @contextmanager
     def deferred(self, deferred: bool = True) -> Iterator[None]:
@@ -39,7 +42,7 @@ class StopRequest:
         """Whether any rank has had a signal. All ranks call this together."""
         return distributed.any_rank(self.received)[0]
 
-    def _handle(self, *_: object) -> None:
+    def __call__(self, *_: object) -> None:
         self.received = True
         if not self._deferred:
             self._deferred = True  # A second signal must not break into the cleaning up.

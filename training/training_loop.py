@@ -45,6 +45,7 @@ def training_loop(
                 snapshots.score()
             save()
         snapshots.tidy()
+        snapshots.report()
         return True
 
     if not finish_snapshot():

@@ -1,0 +1,28 @@
+"""Compare runs on one page."""
+
+from pathlib import Path
+
+import click
+
+from dnnlib.cli import Command
+
+
+@click.command(cls=Command)
+@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), default="report.html", show_default=True
+)
+def main(runs: tuple[Path, ...], out: Path) -> None:
+    """Write the page that each run folder has, for several RUNS together. A folder of runs names them all.
+
+    \b
+    python report.py runs/with-dani runs/without --out=comparison.html
+    """
+    from training.report.page import write_report
+
+    write_report(runs, out)
+    print(f"Wrote {out}")
+
+
+if __name__ == "__main__":
+    main()

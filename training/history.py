@@ -1,0 +1,57 @@
+"""Read what a run has logged. No torch here, and NVIDIA's run folders read alike."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from dnnlib import UserError
+
+STATS, BEST_FILE = "stats.jsonl", "best.json"
+
+Tick = dict[str, float]  # The mean of each statistic.
+Line = dict[str, Any]
+
+
+def ticks(run_dir: Path) -> list[Tick]:
+    return [
+        {name: value["mean"] for name, value in line.items() if isinstance(value, dict) and "mean" in value}
+        for line in _json_lines(run_dir / STATS)
+    ]
+
+
+def metric_lines(folder: Path) -> dict[str, list[Line]]:
+    """The results in each `metric-NAME.jsonl`, oldest first."""
+    found = {path.stem.removeprefix("metric-"): _json_lines(path) for path in folder.glob("metric-*.jsonl")}
+    return {name: lines for name, lines in sorted(found.items()) if lines}
+
+
+def summary(run_dir: Path) -> dict[str, float]:
+    """A run's length, speed, and its p and N averaged over the images shown."""
+    log = ticks(run_dir)
+    ends = [tick["Progress/kimg"] for tick in log]
+    lengths = [end - start for start, end in zip([0, *ends], ends, strict=False)]
+    speed = statistics.median(tick["Timing/sec_per_kimg"] for tick in log[1:] or log)  # Tick 0 is one step.
+    return {
+        "kimg": ends[-1],
+        "sec_per_kimg": speed,
+        "training_minutes": sum(tick["Timing/sec_per_tick"] for tick in log) / 60,
+        "mean_p": statistics.fmean([tick["Progress/overfit_p"] for tick in log], lengths),
+        "mean_N": statistics.fmean([tick.get("Progress/mean_reject_N", 0) for tick in log], lengths),
+    }
+
+
+def _json_lines(path: Path) -> list[Line]:
+    """A run may be writing, so a last line that is cut short is left out."""
+    try:
+        rows = path.read_bytes().splitlines(keepends=True) if path.exists() else []
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    lines = []
+    for number, row in enumerate(rows, 1):
+        try:
+            lines += [dict(json.loads(row))] if row.strip() else []
+        except (ValueError, TypeError) as error:
+            if row.endswith(b"\n"):
+                raise UserError(f"line {number} of {path} is not a JSON object: {error}") from error
+    return lines

@@ -1,0 +1,1 @@
+"""`report.html`: one self-contained page on one run or several. Only `probes` needs torch."""

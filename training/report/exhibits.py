@@ -1,0 +1,69 @@
+"""Rows of captioned pictures. The captions are kept inside the PNG, so the two never disagree."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from dnnlib import atomic_path
+
+D_VIEW, NEAREST = "discriminator-view.png", "nearest.png"
+TILE = 128  # Pixels; larger pictures are shrunk to it.
+
+
+@dataclass(frozen=True)
+class Strip:
+    label: str
+    tiles: list[Image.Image]
+    captions: list[str] = field(default_factory=list)
+    marks: list[str] = field(default_factory=list)  # A word for each picture that stands out, else "".
+
+
+@dataclass(frozen=True)
+class Exhibit:
+    note: str
+    strips: list[Strip]
+
+    def save(self, path: Path) -> None:
+        side, count = self.strips[0].tiles[0].width, len(self.strips[0].tiles)
+        sheet = Image.new("RGB", (side * count, side * len(self.strips)))
+        for row, strip in enumerate(self.strips):
+            for column, tile in enumerate(strip.tiles):
+                sheet.paste(tile.resize((side, side), Image.Resampling.NEAREST), (column * side, row * side))
+        strips = [asdict(Strip(each.label, [], each.captions, each.marks)) for each in self.strips]
+        text = PngImagePlugin.PngInfo()
+        text.add_text("exhibit", json.dumps({"note": self.note, "strips": strips}))
+        with atomic_path(path) as partial:
+            sheet.save(partial, "PNG", pnginfo=text)
+
+    @staticmethod
+    def load(path: Path) -> "Exhibit":
+        with Image.open(path) as sheet:
+            record = json.loads(sheet.info["exhibit"])
+            side = sheet.height // len(record["strips"])
+            strips = [
+                Strip(**strip | {"tiles": cut(sheet, side, row, sheet.width // side)})
+                for row, strip in enumerate(record["strips"])
+            ]
+        return Exhibit(record["note"], strips)
+
+
+def tiles_of(images: np.ndarray) -> list[Image.Image]:
+    """From uint8 [n, C, H, W]."""
+    return [_thumbnail(Image.fromarray(image.transpose(1, 2, 0).squeeze())) for image in images]
+
+
+def cut(sheet: Image.Image, side: int, row: int, count: int) -> list[Image.Image]:
+    """`count` squares of a sheet, in reading order from the start of `row`."""
+    columns = sheet.width // side
+    places = (divmod(row * columns + index, columns) for index in range(count))
+    boxes = ((x * side, y * side, (x + 1) * side, (y + 1) * side) for y, x in places)
+    return [_thumbnail(sheet.crop(box)) for box in boxes if box[3] <= sheet.height]
+
+
+def _thumbnail(picture: Image.Image) -> Image.Image:
+    picture = picture.convert("RGB")
+    picture.thumbnail((TILE, TILE), Image.Resampling.LANCZOS)
+    return picture

@@ -1,0 +1,138 @@
+"""What the page shows, and in what order."""
+
+import base64
+import io
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from PIL import Image
+
+from dnnlib import UserError, atomic_path
+from dnnlib.util import format_time
+from training.flags import SPELLING, spelled
+from training.report import charts, exhibits
+from training.report.charts import Chart, Series, chart
+from training.report.runs import Run, kimg_of, read_runs
+
+FILE = "report.html"
+LOSSLESS_UP_TO = 64  # Pixels. Small pictures are shown enlarged, where JPEG's blocks would mislead.
+
+CONTROLS = (  # Title, the statistics that may hold it, and values that its axis spans.
+    ("η, the mean sign of D's scores on reals", ("Loss/signs/real",), (0, 1)),
+    ("p, the controller's response", ("Progress/overfit_p", "Progress/augment"), (0, 1)),
+    ("T, the steps of noise", ("Progress/dani_T", "Progress/diffusion_T"), (0,)),
+    ("N, the samples rejected on each side", ("Progress/mean_reject_N",), (0, 1)),
+)
+LOSSES = {
+    "Loss/G/loss": "G's loss",
+    "Loss/D/loss": "D's loss",
+    "Loss/r1_penalty": "R1 penalty",
+    "Loss/pl_penalty": "Path-length penalty",
+    "Loss/D/contrastive_real": "Contrastive loss on reals",
+    "Loss/D/contrastive_fake": "Contrastive loss on fakes",
+    "Timing/sec_per_kimg": "Seconds per kimg",
+}
+#: Scores that differ in one of these are on different scales, and get lines of their own.
+PROTOCOL = ("detector", "num_gen", "reference", "reference_hash", "drs_percentile")
+
+
+def write_report(folders: Sequence[Path], path: Path) -> None:
+    runs = read_runs(folders)
+    try:
+        page = _template().render(
+            runs=runs, frame=charts, exhibits=exhibits, summary=_summary(runs), sections=_sections(runs)
+        )
+    except (OSError, LookupError, TypeError, ValueError) as error:
+        where = ", ".join(str(run.path) for run in runs)
+        raise UserError(f"a log or picture in {where} is damaged: {error!r}") from error
+    with atomic_path(path) as partial:
+        partial.write_text(page, encoding="utf-8", errors="replace")  # A file name may be no Unicode.
+
+
+@cache
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters.update(embedded=_embedded, number=_number)
+    return environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8"))
+
+
+def _embedded(picture: Image.Image) -> str:
+    kind, encoded = "png" if picture.width <= LOSSLESS_UP_TO else "jpeg", io.BytesIO()
+    picture.save(encoded, kind, quality=88)
+    return f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if 1000 <= abs(value) < 1e7 else f"{value:.4g}"
+
+
+def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
+    """A line for each fact, with a value for each run."""
+    facts = [_facts(run) for run in runs]
+    return {name: [each.get(name, "") for each in facts] for each in facts for name in each}
+
+
+def _facts(run: Run) -> dict[str, str]:
+    last, data = run.ticks[-1] if run.ticks else {}, run.options["training_set_kwargs"]
+    facts = {
+        "Data": f"{Path(data['path']).name}, {data['resolution']} px",
+        "Trained": f"{last.get('Progress/kimg', 0):g} of {run.options['total_kimg']:g} kimg, in "
+        + format_time(last.get("Timing/total_sec", 0)),
+        "Flags": " ".join(
+            f"{SPELLING.get(name, name)}={spelled(value)}"
+            for name, value in run.options.get("flags", {}).items()
+            if name != "data"
+        ),
+    }
+    if run.best:
+        facts["Best"] = f"{run.best['metric']} {_number(run.best['value'])}: {run.best['snapshot']}"
+    return facts
+
+
+def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    sections = {
+        "Metrics": _metric_charts(runs),
+        "Overfitting": [
+            _score_chart(runs),
+            *(chart(title, _curves(runs, names), spans) for title, names, spans in CONTROLS),
+        ],
+        "Losses and speed": [chart(title, _curves(runs, [name]), log=True) for name, title in LOSSES.items()],
+    }
+    return {heading: [each for each in found if each] for heading, found in sections.items()}
+
+
+def _curves(runs: Sequence[Run], names: Sequence[str], dashed: bool = False) -> list[Series]:
+    """For each run, the first of the statistics that it logs."""
+    curves = []
+    for index, run in enumerate(runs):
+        name = next((name for name in names if any(name in tick for tick in run.ticks)), None)
+        points = [(tick["Progress/kimg"], tick[name]) for tick in run.ticks if name and name in tick]
+        curves.append(Series("", index, points, dashed))
+    return curves
+
+
+def _score_chart(runs: Sequence[Run]) -> Chart | None:
+    reals, fakes = _curves(runs, ["Loss/scores/real"]), _curves(runs, ["Loss/scores/fake"], dashed=True)
+    return chart("D's scores on reals (solid) and fakes (dashed)", [*reals, *fakes], spans=(0,))
+
+
+def _metric_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
+    scores: dict[str, dict[tuple[int, tuple[Any, ...]], dict[float, float]]] = {}
+    for index, run in enumerate(runs):
+        for line in run.metrics:
+            if (kimg := kimg_of(line.get("snapshot_pkl") or "")) is not None:
+                owner = (index, tuple(line.get(key) for key in PROTOCOL))
+                for name, value in line["results"].items():
+                    scores.setdefault(name, {}).setdefault(owner, {})[kimg] = value
+    for name, curves in scores.items():
+        varying = [len(set(values)) > 1 for values in zip(*(protocol for _, protocol in curves), strict=True)]
+        series: list[Series] = []
+        for (index, protocol), points in curves.items():
+            differences = zip(PROTOCOL, protocol, varying, strict=True)
+            label = ", ".join(f"{key} {value}" for key, value, varies in differences if varies and value)
+            further = any(each.colour == index for each in series)
+            series.append(Series(label, index, sorted(points.items()), further, True, runs[index].best_kimg))
+        yield chart(name, series, log=True)
