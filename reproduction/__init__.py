@@ -1,0 +1,1 @@
+"""The papers' tables as recipes: which runs they need, running those, and reporting the results."""

@@ -1,0 +1,141 @@
+"""A cell is one row on one data set with one seed: its folder, its commands and its result."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from dnnlib import UserError, atomic_path
+from reproduction import smoke
+from reproduction.tables import DataSet, Flags, Row, Table, spell_flags
+from training.presets import PRESETS
+
+SCALES = ("full", "smoke")
+SCORING_SEED = 1_000_000  # Not training's, which chose the snapshot and would flatter it.
+
+Values = dict[str, list[float]]  # Each quantity, once for each evaluation.
+Named = TypeVar("Named", Row, DataSet)
+
+
+@dataclass(frozen=True)
+class Cell:
+    row: Row
+    dataset: DataSet
+    seed: int
+    run_dir: Path
+
+    def __str__(self) -> str:
+        return f"{self.row.name} on {self.dataset.name}, seed {self.seed}"
+
+    @property
+    def kimg(self) -> float:
+        flags = self.row.train
+        return float(flags.get("--kimg") or PRESETS[flags.get("--cfg") or "auto"].kimg)
+
+    @property
+    def score_dir(self) -> Path:
+        """Named by the settings, so that a changed recipe never passes for finished."""
+        settings = json.dumps([self.row.train, self.row.score, self.dataset.subset], sort_keys=True)
+        return self.run_dir / f"scores-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
+
+    def train_flags(self, data: Path, subset: bool = True) -> Flags:
+        flags: Flags = {"--run-dir": str(self.run_dir), "--data": str(data), "--seed": str(self.seed)}
+        if subset and self.dataset.subset:
+            flags["--subset"] = str(self.dataset.subset)
+        return self.row.train | flags
+
+    def score_flags(self) -> Flags:
+        place: Flags = {"--network": str(self.run_dir), "--outdir": str(self.score_dir)}
+        return self.row.score | place | {"--seed": str(SCORING_SEED)}
+
+    def result(self) -> Values | None:
+        """None until the cell is finished."""
+        path = self.score_dir / "result.json"
+        try:
+            return {
+                key: [float(x) for x in each] for key, each in json.loads(path.read_bytes())["values"].items()
+            }
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+            raise UserError(
+                f"cannot read {path} ({error!r}); delete it, and the cell is scored again"
+            ) from error
+
+    def finish(self, values: Values) -> None:
+        record = {
+            "train": spell_flags(self.row.train),
+            "score": spell_flags(self.row.score),
+            "values": values,
+        }
+        self.score_dir.mkdir(exist_ok=True)
+        with atomic_path(self.score_dir / "result.json") as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The part of a table that a command is about."""
+
+    table: Table  # Shrunk already, if the scale says so.
+    scale: str
+    outdir: Path
+    rows: list[Row]
+    datasets: list[DataSet]
+    seeds: list[int] | None  # None for the table's own.
+
+    @staticmethod
+    def of(
+        table: Table,
+        scale: str,
+        outdir: Path,
+        rows: Sequence[str] | None = None,
+        datasets: Sequence[str] | None = None,
+        seeds: Sequence[int] | None = None,
+    ) -> "Selection":
+        table = smoke.shrink(table) if scale == "smoke" else table
+        return Selection(
+            table,
+            scale,
+            outdir.expanduser().absolute(),
+            _pick(table, "row", {row.id: row for row in table.rows}, rows),
+            _pick(table, "data set", {each.name: each for each in table.datasets}, datasets),
+            None if seeds is None else sorted(set(seeds)),
+        )
+
+    @property
+    def planned_seeds(self) -> list[int]:
+        return self.seeds or list(range(self.table.runs))
+
+    def cells(self) -> list[Cell]:
+        """Seed by seed, so that an unfinished table compares like with like."""
+        return [
+            self.cell(row, dataset, seed)
+            for seed in self.planned_seeds
+            for dataset in self.datasets
+            for row in self.rows
+        ]
+
+    def cell(self, row: Row, dataset: DataSet, seed: int) -> Cell:
+        return Cell(row, dataset, seed, self._folder(row, dataset) / f"seed{seed}")
+
+    def results(self, row: Row, dataset: DataSet) -> list[Values]:
+        """Of the seeds asked for, or else of every finished one."""
+        names = (path.name.removeprefix("seed") for path in self._folder(row, dataset).glob("seed*"))
+        seeds = self.seeds or sorted(int(name) for name in names if name.isdecimal())
+        return [values for seed in seeds if (values := self.cell(row, dataset, seed).result()) is not None]
+
+    def _folder(self, row: Row, dataset: DataSet) -> Path:
+        collection = self.table.collection + "-smoke" * (self.scale == "smoke")
+        return self.outdir / collection / dataset.name / row.recipe
+
+
+def _pick(table: Table, kind: str, known: dict[str, Named], wanted: Sequence[str] | None) -> list[Named]:
+    if wanted is None:
+        return list(known.values())
+    for name in wanted or [""]:
+        if name not in known:
+            raise UserError(f"{table.name} has no {kind} {name!r}; choose from {', '.join(known)}")
+    return [each for name, each in known.items() if name in wanted]

@@ -1,0 +1,36 @@
+"""A table shrunk until a CPU runs it in minutes. It shows that the machinery works, and nothing else."""
+
+from dataclasses import replace
+
+from reproduction.tables import Flags, Row, Table, parse_flags
+from training.presets import PRESETS
+
+LABEL = "SMOKE TEST, NOT A REPRODUCTION: tiny networks, 16 images of training and 8 samples"
+
+TRAIN = parse_flags(
+    "--resolution=32 --cbase=256 --cmax=8 --batch=4 --kimg=0.016 --tick=0.008 --snap=100 --metrics=none"
+)
+PROJECTED = parse_flags("--features=resnet18.a1_in1k --features-res=64")
+SCORE = parse_flags("--metrics=fd_dinov2 --dinov2=small --num-gen=8 --repeats=2")
+QUANTITIES = {"FD-DINOv2": "fd_dinov2"}
+FULL_SCALE_ONLY = ("--batch-gpu", "--compile", "--dinov2", "--num-gen", "--metrics-data")
+
+
+def shrink(table: Table) -> Table:
+    """Scores become one cheap distance under its own name, so that none can pass for the paper's."""
+    scored = any(row.score for row in table.rows)
+    return replace(
+        table,
+        runs=min(table.runs, 2),
+        quantities=QUANTITIES if scored else table.quantities,
+        rows=[_shrink_row(row) for row in table.rows],
+    )
+
+
+def _shrink_row(row: Row) -> Row:
+    train = {name: value for name, value in row.train.items() if name not in FULL_SCALE_ONLY} | TRAIN
+    preset = PRESETS.get(str(train.get("--cfg")))
+    if preset and preset.backbone == "projected":
+        train |= PROJECTED
+    drs: Flags = {"--drs": None, "--drs-burn-in": "16"} if "--drs" in row.score else {}
+    return replace(row, train=train, score=SCORE | drs if row.score else {}, published={})
