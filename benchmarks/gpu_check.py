@@ -20,20 +20,24 @@ def _tests(selection: str) -> list[str]:
     return ["pytest", "-q", "--tb=short", "-m", "gpu", "-k", selection]
 
 
-def _timing(*cases: str, compiled: bool = True) -> list[str]:
-    return ["benchmarks.step", "--device=cuda", f"--compile={'on' if compiled else 'off'}", *cases]
+def _timing(*arguments: str) -> list[str]:
+    return ["benchmarks.step", "--device=cuda", *arguments]
 
 
 PARTS = {
-    "graphs": _tests("not compiled"),
-    "compiled": _tests("compiled"),
+    "kernels": _tests("test_kernels"),
+    "graphs": _tests("not (test_kernels or demo or compiled)"),
+    "training": _tests("demo"),
+    "compiled": _tests("compiled and not test_kernels"),
     "low-shot": _timing("low-shot-qaddrs"),
-    "eager": _timing(
-        "low-shot-qaddrs", "stylegan2-256-b32", "insgen-256", "projected-dani-b64", compiled=False
-    ),
     "stylegan2": _timing("stylegan2-256-b32"),
     "projected": _timing("projected-dani-b64"),
     "insgen": _timing("insgen-256"),
+    "low-shot-no-triton": _timing("--no-triton", "low-shot-qaddrs"),
+    "stylegan2-no-triton": _timing("--no-triton", "stylegan2-256-b32"),
+    "eager": _timing(
+        "--compile=off", "low-shot-qaddrs", "stylegan2-256-b32", "insgen-256", "projected-dani-b64"
+    ),
 }
 
 
@@ -60,7 +64,7 @@ def run_part(name: str) -> dict[str, Any]:
 
 
 def table(parts: dict[str, Any]) -> str:
-    columns = ("case", "precision", "compile", "sec_per_kimg", "start_sec", "peak_gb")
+    columns = ("case", "precision", "compile", "sec_per_kimg", "conv_share", "start_sec", "peak_gb")
     rows = [("part", "outcome", *columns), ("---",) * (2 + len(columns))]
     for name, part in parts.items():
         for timing in part["timings"] or [{}]:

@@ -9,10 +9,11 @@ from typing import Any
 import click
 import torch
 
+from benchmarks import arithmetic
 from benchmarks.synthetic import build_trainer, config_for, random_batch
 from dnnlib.cli import Command
+from torch_utils.ops import kernels
 from training.acceleration import accelerate, tune_backend
-from training.loss.stylegan2 import D_REG_INTERVAL
 
 _HALF_ADA = {"aug": ["fixed"], "p": 0.5}
 _SMALL = {"resolution": 64, "batch": 8, "cbase": 4096, "cmax": 128}
@@ -34,12 +35,13 @@ CASES: dict[str, dict[str, Any]] = {
 }
 
 
-def time_case(name: str, device: str, cycles: int, **flags: Any) -> dict[str, Any]:
-    """A cycle is 16 iterations, which holds each lazy regulariser its usual number of times."""
+def time_case(name: str, device: str, seconds: float, triton: bool, **flags: Any) -> dict[str, Any]:
+    """Whole cycles, so that each lazy regulariser runs as often as it does in training."""
     config = config_for(**CASES[name], **flags)
     tune_backend(config.execution, torch.device(device))
+    kernels.allowed &= triton
     trainer, notes = build_trainer(config, device), list[str]()
-    batch = random_batch(trainer)
+    batch, cycle = random_batch(trainer), max(phase.interval for phase in trainer.phases)
 
     def clock() -> float:
         if device == "cuda":
@@ -51,19 +53,25 @@ def time_case(name: str, device: str, cycles: int, **flags: Any) -> dict[str, An
     accelerate(trainer, notes.append)
     trainer.step(*batch)
     marks = [clock()]
-    for _ in range(cycles):
-        for _ in range(D_REG_INTERVAL):
+    while marks[-1] - marks[0] < seconds:
+        for _ in range(cycle):
             trainer.step(*batch)
         marks.append(clock())
-    kimg_per_cycle = D_REG_INTERVAL * config.experiment.batch_size / 1000
+    sec_per_image = (marks[-1] - marks[0]) / ((len(marks) - 1) * cycle * config.experiment.batch_size)
     host_peak = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    peak = torch.cuda.max_memory_reserved() if device == "cuda" else host_peak
+    flops = arithmetic.flops_per_image(config)
+    rate = arithmetic.convolution_rate(device, trainer.precision)
     return {
         "case": name,
         "precision": trainer.precision,
         "compile": config.execution.compile,
-        "sec_per_kimg": round((marks[-1] - marks[0]) / cycles / kimg_per_cycle, 2),
+        "sec_per_kimg": round(1000 * sec_per_image, 2),
         "start_sec": round(marks[0] - start, 1),
-        "peak_gb": round((torch.cuda.max_memory_reserved() if device == "cuda" else host_peak) / 2**30, 2),
+        "peak_gb": round(peak / 2**30, 2),
+        "gflop_per_image": round(flops / 1e9, 1),
+        "conv_gflop_per_sec": round(rate / 1e9),
+        "conv_share": round(flops / sec_per_image / rate, 2),
         "phase_ms": {phase.name: round(phase.last_milliseconds() or 0, 1) for phase in trainer.phases},
         "fallbacks": [note for note in notes if not note.startswith("Compiling")],
     }
@@ -74,11 +82,12 @@ def time_case(name: str, device: str, cycles: int, **flags: Any) -> dict[str, An
 @click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", show_default=True)
 @click.option("--compile", type=click.Choice(["on", "off"]), default="on", show_default=True)
 @click.option("--precision", type=click.Choice(["auto", "fp32", "bf16", "fp16"]), default="auto")
-@click.option("--cycles", type=click.IntRange(1), default=3, show_default=True, help="Of 16 iterations")
-def main(cases: tuple[str, ...], device: str, cycles: int, **flags: Any) -> None:
+@click.option("--triton/--no-triton", default=True, help="Use our own GPU kernels, or compiled PyTorch.")
+@click.option("--seconds", type=click.FloatRange(0, min_open=True), default=20, help="Time at least so long.")
+def main(cases: tuple[str, ...], device: str, seconds: float, triton: bool, **flags: Any) -> None:
     """Print one JSON line for each case. Peak memory is the process's, so give one case to measure it."""
     for name in cases:
-        print(json.dumps(time_case(name, device, cycles, **flags)))
+        print(json.dumps(time_case(name, device, seconds, triton, **flags)))
         sys.stdout.flush()
 
 
