@@ -46,7 +46,9 @@ def run_part(name: str) -> dict[str, Any]:
     start = time.monotonic()
     command = [sys.executable, "-m", *PARTS[name]]
     try:
-        done = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, timeout=PART_SECONDS, check=False)
+        done = subprocess.run(
+            command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=PART_SECONDS
+        )
         outcome, printed = "failed" if done.returncode else "passed", done.stdout
     except subprocess.TimeoutExpired as error:
         outcome, printed = "timed out", error.stdout or b""

@@ -1,5 +1,6 @@
 """Time whole training iterations: `python -m benchmarks.step CASE...`."""
 
+import gc
 import json
 import resource
 import sys
@@ -40,6 +41,9 @@ def time_case(name: str, device: str, seconds: float, triton: bool, **flags: Any
     config = config_for(**CASES[name], **flags)
     tune_backend(config.execution, torch.device(device))
     kernels.allowed &= triton
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     trainer, notes = build_trainer(config, device), list[str]()
     batch, cycle = random_batch(trainer), max(phase.interval for phase in trainer.phases)
 
@@ -73,7 +77,7 @@ def time_case(name: str, device: str, seconds: float, triton: bool, **flags: Any
         "conv_gflop_per_sec": round(rate / 1e9),
         "conv_share": round(flops / sec_per_image / rate, 2),
         "phase_ms": {phase.name: round(phase.last_milliseconds() or 0, 1) for phase in trainer.phases},
-        "fallbacks": [note for note in notes if not note.startswith("Compiling")],
+        "fallbacks": [note for note in notes if not note.startswith("Compiling")] + kernels.failures,
     }
 
 
@@ -85,10 +89,14 @@ def time_case(name: str, device: str, seconds: float, triton: bool, **flags: Any
 @click.option("--triton/--no-triton", default=True, help="Use our own GPU kernels, or compiled PyTorch.")
 @click.option("--seconds", type=click.FloatRange(0, min_open=True), default=20, help="Time at least so long.")
 def main(cases: tuple[str, ...], device: str, seconds: float, triton: bool, **flags: Any) -> None:
-    """Print one JSON line for each case. Peak memory is the process's, so give one case to measure it."""
+    """Print one JSON line for each case. Peak memory includes the start-up checks.
+
+    On a CPU it is the process's, so give one case to measure it.
+    """
     for name in cases:
         print(json.dumps(time_case(name, device, seconds, triton, **flags)))
         sys.stdout.flush()
+        gc.collect()  # A trainer holds itself, and the next case needs its memory.
 
 
 if __name__ == "__main__":

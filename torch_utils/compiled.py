@@ -10,10 +10,14 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch_utils.ops import cpu_conv
 
 INDUCTOR_OPTIONS: dict[str, Any] = {
-    "size_asserts": False,  # Shapes never change, and each run compares the result with the eager one.
-    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-adds, as in PyTorch's own kernels.
     "fallback_random": True,  # Eager's random stream, so that the two can be compared number for number.
 }
+CPU_OPTIONS = {
+    "size_asserts": False,  # Shapes never change. A GPU keeps them, since a graph's replay skips them anyway.
+    "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-adds, as in PyTorch's own kernels.
+}
+# Tuning while compiling feeds the kernels random numbers, from which they would compute wild indices.
+GPU_OPTIONS = {"triton.autotune_at_compile_time": False}
 
 
 def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
@@ -39,13 +43,14 @@ def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[...
 
     from torch._inductor import standalone_compile
 
+    # The thread count is built into the CPU's kernels, so it must be part of their key in the cache.
+    own = GPU_OPTIONS if tensors[0].is_cuda else CPU_OPTIONS | {"cpp.threads": torch.get_num_threads()}
     with torch.no_grad():
         compiled = standalone_compile(
             graph,
             [*tensors, *example],
             dynamic_shapes="from_example_inputs",
-            # The thread count is built into the kernels, so it must be part of their key in the cache.
-            options={"config_patches": INDUCTOR_OPTIONS | {"cpp.threads": torch.get_num_threads()}},
+            options={"config_patches": INDUCTOR_OPTIONS | own},
         )
 
     @torch.no_grad()

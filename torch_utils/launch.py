@@ -1,6 +1,7 @@
 """Run a function on every rank, whether `--gpus`, torchrun or srun provides the processes."""
 
 import atexit
+import gc
 import multiprocessing
 import os
 import socket
@@ -109,6 +110,7 @@ def _run_rank(
             dist.all_reduce(torch.zeros(1))  # Rank 0 may host the store, so nobody leaves early.
             heartbeat.stop()
             dist.all_reduce(torch.zeros(1))
+            gc.collect()  # NCCL waits for ever while a CUDA graph that holds one of its collectives is alive.
             dist.destroy_process_group()
     except BaseException as error:
         if device.type == "cuda":

@@ -15,6 +15,7 @@ MAX_ELEMENTS = 2**31 - 2**16  # Offsets are 32-bit, and a last block runs past t
 
 WANTED = os.environ.get("FRUGAN_KERNELS") != "0"
 allowed = WANTED  # A run with --compile=off clears it.
+failures: list[str] = []  # One line for each kernel that was left out.
 
 
 class Kernel:
@@ -48,8 +49,8 @@ class Kernel:
         except Exception as failure:  # Triton is missing, cannot build here, or does not know this GPU.
             self._modules[device, dtype] = None
             cause = next(iter(str(failure).strip().splitlines()), "")
-            problem = f"{self.name} runs without its {dtype} kernel: {type(failure).__name__}: {cause}"
-            print(problem, file=sys.stderr)
+            failures.append(f"{self.name} runs without its {dtype} kernel: {type(failure).__name__}: {cause}")
+            print(failures[-1], file=sys.stderr)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
