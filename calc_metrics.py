@@ -50,7 +50,8 @@ from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
     help="Images that a detector sees at once.",
 )
 @click.option("--verbose", type=bool, default=True, show_default=True, help="Progress, on standard error.")
-def main(**flags: Any) -> None:
+@click.option("-n", "--dry-run", is_flag=True, help="Check the flags and stop.")
+def main(dry_run: bool, **flags: Any) -> None:
     """Score a model or a folder of images. Prints one JSON line for each metric.
 
     \b
@@ -59,7 +60,9 @@ def main(**flags: Any) -> None:
     """
     from inference.scoring import ScoreOptions, score
 
-    score(ScoreOptions(**flags))
+    checked = ScoreOptions(**flags)
+    if not dry_run:
+        score(checked)
 
 
 if __name__ == "__main__":

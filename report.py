@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from dnnlib import UserError
 from dnnlib.cli import Command
 
 
@@ -18,6 +19,8 @@ def main(runs: tuple[Path, ...], out: Path) -> None:
     \b
     python report.py runs/with-dani runs/without --out=comparison.html
     """
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out must end in .html, and {out} does not")
     from training.report.page import write_report
 
     write_report(runs, out)

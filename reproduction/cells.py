@@ -2,14 +2,15 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dnnlib import UserError, atomic_path
 from reproduction import smoke
 from reproduction.tables import DataSet, Flags, Row, Table, spell_flags
+from training.options import largest_divisor
 from training.presets import PRESETS
 
 SCALES = ("full", "smoke")
@@ -17,6 +18,7 @@ SCORING_SEED = 1_000_000  # Not training's, which chose the snapshot and would f
 
 Values = dict[str, list[float]]  # Each quantity, once for each evaluation.
 Named = TypeVar("Named", Row, DataSet)
+Part = TypeVar("Part")
 
 
 @dataclass(frozen=True)
@@ -36,9 +38,16 @@ class Cell:
 
     @property
     def score_dir(self) -> Path:
-        """Named by the settings, so that a changed recipe never passes for finished."""
-        settings = json.dumps([self.row.train, self.row.score, self.dataset.subset], sort_keys=True)
-        return self.run_dir / f"scores-{hashlib.sha256(settings.encode()).hexdigest()[:8]}"
+        return self.run_dir / f"scores-{_digest(self.row.score)}"
+
+    def processes(self, offered: int) -> int:
+        """Too many would shrink D's deviation groups, and the run would not be the recipe's."""
+        flags = self.row.train
+        preset = PRESETS[flags.get("--cfg") or "auto"]
+        if preset is PRESETS["auto"] and "--batch" not in flags:
+            return offered  # Its batch follows the processes.
+        group = 1 if preset.backbone == "projected" else preset.deviation_group
+        return largest_divisor(max(int(flags.get("--batch") or preset.batch) // group, 1), offered)
 
     def train_flags(self, data: Path, subset: bool = True) -> Flags:
         flags: Flags = {"--run-dir": str(self.run_dir), "--data": str(data), "--seed": str(self.seed)}
@@ -52,11 +61,15 @@ class Cell:
 
     def result(self) -> Values | None:
         """None until the cell is finished."""
+        return self._recorded(lambda r: {key: [float(x) for x in each] for key, each in r["values"].items()})
+
+    def data_hash(self) -> str | None:
+        return self._recorded(lambda record: str(record["data_hash"]))
+
+    def _recorded(self, part: Callable[[Any], Part]) -> Part | None:
         path = self.score_dir / "result.json"
         try:
-            return {
-                key: [float(x) for x in each] for key, each in json.loads(path.read_bytes())["values"].items()
-            }
+            return part(json.loads(path.read_bytes()))
         except FileNotFoundError:
             return None
         except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
@@ -64,10 +77,12 @@ class Cell:
                 f"cannot read {path} ({error!r}); delete it, and the cell is scored again"
             ) from error
 
-    def finish(self, values: Values) -> None:
+    def finish(self, values: Values, machine: Flags, data_hash: str) -> None:
         record = {
             "train": spell_flags(self.row.train),
             "score": spell_flags(self.row.score),
+            "machine": spell_flags(machine),
+            "data_hash": data_hash,
             "values": values,
         }
         self.score_dir.mkdir(exist_ok=True)
@@ -119,17 +134,19 @@ class Selection:
         ]
 
     def cell(self, row: Row, dataset: DataSet, seed: int) -> Cell:
-        return Cell(row, dataset, seed, self._folder(row, dataset) / f"seed{seed}")
+        collection = self.table.collection + "-smoke" * (self.scale == "smoke")
+        recipe = f"{row.recipe}-{_digest([row.train, dataset.subset])}"
+        return Cell(row, dataset, seed, self.outdir / collection / dataset.name / recipe / f"seed{seed}")
 
     def results(self, row: Row, dataset: DataSet) -> list[Values]:
-        """Of the seeds asked for, or else of every finished one."""
-        names = (path.name.removeprefix("seed") for path in self._folder(row, dataset).glob("seed*"))
-        seeds = self.seeds or sorted(int(name) for name in names if name.isdecimal())
-        return [values for seed in seeds if (values := self.cell(row, dataset, seed).result()) is not None]
+        """Of the planned seeds only, though another table may have trained more of this recipe."""
+        found = (self.cell(row, dataset, seed).result() for seed in self.planned_seeds)
+        return [values for values in found if values is not None]
 
-    def _folder(self, row: Row, dataset: DataSet) -> Path:
-        collection = self.table.collection + "-smoke" * (self.scale == "smoke")
-        return self.outdir / collection / dataset.name / row.recipe
+
+def _digest(settings: object) -> str:
+    """Part of a folder's name, so that a changed recipe never passes for finished."""
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:8]
 
 
 def _pick(table: Table, kind: str, known: dict[str, Named], wanted: Sequence[str] | None) -> list[Named]:

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from dnnlib import UserError
@@ -14,12 +14,20 @@ from training.dataset import ImageFolderDataset
 @dataclass(frozen=True)
 class DataRoot:
     folder: Path | None  # None stands for pictures that Frugan draws itself.
+    _hashes: dict[Path, str] = field(default_factory=dict, init=False)
 
     def path(self, dataset: DataSet) -> Path:
         if self.folder is None:
             return demo.pictures(cast=1 + zlib.crc32(dataset.name.encode()))
         unpacked, packed = self.folder / dataset.file, self.folder / f"{dataset.file}.zip"
         return unpacked if unpacked.is_dir() and not packed.exists() else packed
+
+    def content_hash(self, dataset: DataSet) -> str | None:
+        """None if the set is not there."""
+        path = self.path(dataset)
+        if path not in self._hashes and path.exists():
+            self._hashes[path] = ImageFolderDataset(path, verify=False).content_hash
+        return self._hashes.get(path)
 
     def complaint(self, datasets: Iterable[DataSet], exact: bool) -> str | None:
         """One message for all of them. `exact` also holds them to the recipe's count and size."""

@@ -47,7 +47,7 @@ def entries(selection: Selection) -> list[list[Entry]]:
 def _entries(selection: Selection, row: Row, dataset: DataSet) -> list[Entry]:
     runs, found = selection.results(row, dataset), []
     for quantity, key in selection.table.quantities.items():
-        if lacking := next((values for values in runs if key not in values), None):
+        if (lacking := next((values for values in runs if key not in values), None)) is not None:
             raise UserError(f"{row.name} has no result {key!r}; it has {', '.join(lacking)}")
         samples = runs[0][key] if len(runs) == 1 else [statistics.fmean(values[key]) for values in runs]
         found.append(Entry(row, dataset, quantity, len(runs), samples))

@@ -14,6 +14,7 @@ import click
 
 from dnnlib import UserError
 from dnnlib.util import format_time, set_torch_defaults, try_lock
+from reproduction.calling import call, carry_out
 from reproduction.cells import Cell, Selection, Values
 from reproduction.data import DataRoot
 from reproduction.tables import Flags, spell_flags
@@ -32,20 +33,32 @@ class Runner:
     calc_metrics: click.Command
 
     def pending(self) -> list[Cell]:
-        return [cell for cell in self.selection.cells() if cell.result() is None]
+        cells = self.selection.cells()
+        for cell in cells:
+            if (before := cell.data_hash()) and self.data.content_hash(cell.dataset) not in (None, before):
+                raise UserError(
+                    f"{cell.run_dir} was trained on other images than {self.data.path(cell.dataset)} holds; "
+                    "give another --outdir"
+                )
+        return [cell for cell in cells if cell.result() is None]
 
     def data_complaint(self, cells: Sequence[Cell]) -> str | None:
         return self.data.complaint((cell.dataset for cell in cells), exact=self.selection.scale == "full")
 
+    def machine_flags(self, cell: Cell) -> Flags:
+        """Those that leave the recipe as it is."""
+        flags = {name: value for name, value in self.machine.items() if name not in cell.row.train}
+        if offered := flags.get("--gpus"):
+            flags["--gpus"] = str(cell.processes(int(offered)))
+        return flags
+
     def train_flags(self, cell: Cell) -> Flags:
-        return (
-            cell.train_flags(self.data.path(cell.dataset), subset=self.data.folder is not None) | self.machine
-        )
+        subset = self.data.folder is not None
+        return cell.train_flags(self.data.path(cell.dataset), subset) | self.machine_flags(cell)
 
     def score_flags(self, cell: Cell) -> Flags:
-        return cell.score_flags() | {
-            name: self.machine[name] for name in SCORING_SHARES if name in self.machine
-        }
+        shared: Flags = {name: self.machine[name] for name in SCORING_SHARES if name in self.machine}
+        return shared | cell.score_flags()
 
     def describe(self, cells: Sequence[Cell]) -> Iterator[str]:
         """A shell script's lines."""
@@ -54,7 +67,7 @@ class Runner:
             yield shlex.join(["python", "train.py", *spell_flags(self.train_flags(cell))])
             if cell.row.score:
                 yield shlex.join(["python", "calc_metrics.py", *spell_flags(self.score_flags(cell))])
-        lengths = {cell.run_dir: cell.kimg for cell in cells}
+        lengths = {cell.run_dir: cell.kimg - _kimg_done(cell) for cell in cells}
         total = f"{sum(lengths.values()):,.3f}".rstrip("0").rstrip(".")
         share = f"{len(cells)} of {len(self.selection.cells())}"
         yield f"# {share} cells to do: {len(lengths)} runs, {total} kimg in total"
@@ -70,12 +83,15 @@ class Runner:
                 flags = self.train_flags(cell)
                 detectors = {name: value for name, value in cell.row.score.items() if name in NAMING_WEIGHTS}
                 try:
-                    _call(self.train, flags | {"--dry-run": None})
-                    _parse(self.calc_metrics, self.score_flags(cell))
-                    for command, asked in ((self.train, flags), (self.calc_metrics, detectors)):
+                    call(self.train, flags | {"--dry-run": None})
+                    steps = [(self.train, flags)]
+                    if cell.row.score:
+                        call(self.calc_metrics, self.score_flags(cell) | {"--dry-run": None})
+                        steps.append((self.calc_metrics, detectors))
+                    for command, asked in steps:
                         weights = (command, *(asked.get(name) for name in NAMING_WEIGHTS))
-                        if asked and weights not in fetched:
-                            _call(command, asked | {"--prefetch": None})
+                        if weights not in fetched:
+                            call(command, asked | {"--prefetch": None})
                             fetched.add(weights)
                 except UserError as error:
                     raise UserError(f"{cell}: {error}") from error
@@ -108,24 +124,16 @@ class Runner:
 
     def _run_cell(self, cell: Cell) -> None:
         with redirect_stdout(io.StringIO() if self.selection.scale == "smoke" else sys.stdout):
-            _call(self.train, self.train_flags(cell))
+            carry_out(self.train, self.train_flags(cell))
             values: Values = {key: [value] for key, value in history.summary(cell.run_dir).items()}
             if cell.row.score:
                 quiet: Flags = {"--verbose": "0"} if self.selection.scale == "smoke" else {}
-                _call(self.calc_metrics, self.score_flags(cell) | quiet)
+                carry_out(self.calc_metrics, self.score_flags(cell) | quiet)
         for *_, line in history.metric_lines(cell.score_dir).values():
             values |= line.get("results_each") or {key: [value] for key, value in line["results"].items()}
-        cell.finish(values)
+        cell.finish(values, self.machine_flags(cell), str(self.data.content_hash(cell.dataset)))
 
 
-def _call(command: click.Command, flags: Flags) -> None:
-    """In this process, since importing torch takes longer than a small cell does."""
-    with _parse(command, flags) as context:
-        click.Command.invoke(command, context)  # Not ours, which would print the error and exit.
-
-
-def _parse(command: click.Command, flags: Flags) -> click.Context:
-    try:
-        return command.make_context(command.name, spell_flags(flags))
-    except click.UsageError as error:
-        raise UserError(error.format_message()) from error
+def _kimg_done(cell: Cell) -> float:
+    ticks = history.ticks(cell.run_dir)
+    return min(ticks[-1]["Progress/kimg"], cell.kimg) if ticks else 0

@@ -9,9 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
+from training.presets import PRESETS
 
 RECIPES = Path(__file__).parent / "recipes"
 DATASETS_FILE = RECIPES / "datasets.toml"
+TEXT_KEYS = {"id", "name", "title", "recipe", "extends", "flags", "score"}
+PLACED_BY_THE_CELL = {"--data", "--seed", "--run-dir", "--outdir"}
 
 Flags = dict[str, str | None]  # "--batch" → "4". A switch has None.
 
@@ -106,8 +109,13 @@ def _table(
     name: str, entry: dict[str, Any], document: dict[str, Any], known: dict[str, DataSet], path: Path
 ) -> Table:
     _allow(entry, name, "title", "datasets", "runs", "score", "quantities", "choices", "rows")
-    if not isinstance(entry["datasets"], list) or not isinstance(entry.get("choices", []), list):
-        raise ValueError(f"the datasets and choices of {name} must be lists")
+    for key, kind in (("datasets", list), ("rows", list), ("quantities", dict)):
+        if not (isinstance(entry[key], kind) and entry[key]):
+            raise ValueError(
+                f"the {key} of {name} must be a {'list' if kind is list else 'table'}, not empty"
+            )
+    if not isinstance(entry.get("choices", []), list):
+        raise ValueError(f"the choices of {name} must be a list")
     if not isinstance(runs := entry.get("runs", 1), int) or runs < 1:
         raise ValueError(f"the runs of {name} must be a whole number from 1")
     rows = [_row(row, entry, document) for row in entry["rows"]]
@@ -138,6 +146,7 @@ def _row(entry: dict[str, Any], table: dict[str, Any], document: dict[str, Any])
         recipe = document["recipes"][name]
         _allow(recipe, name, "name", "extends", "flags")
         train |= parse_flags(recipe["flags"])
+    _check_flags(train, entry["recipe"])
     published = entry.get("published", {})
     _allow(published, f"what {entry['recipe']} has published", *table["quantities"])
     if any(len(values) != len(table["datasets"]) for values in published.values()):
@@ -159,6 +168,22 @@ def _row(entry: dict[str, Any], table: dict[str, Any], document: dict[str, Any])
 def _allow(entry: dict[str, Any], where: str, *keys: str) -> None:
     if unknown := sorted(entry.keys() - set(keys)):
         raise ValueError(f"{where} has {unknown[0]!r}, which is none of {', '.join(keys)}")
+    for key in TEXT_KEYS & entry.keys():
+        if not isinstance(entry[key], str):
+            raise ValueError(f"the {key} of {where} must be text in quotes")
+
+
+def _check_flags(flags: Flags, recipe: str) -> None:
+    """Those that are read before `train.py` sees them."""
+    if taken := sorted(flags.keys() & PLACED_BY_THE_CELL):
+        raise ValueError(f"{recipe} has {taken[0]}, which reproduce.py sets for each cell")
+    if flags.get("--cfg", "auto") not in PRESETS:
+        raise ValueError(f"the --cfg of {recipe} is none of {', '.join(PRESETS)}")
+    for name, kind in (("--kimg", float), ("--batch", int), ("--gpus", int)):
+        try:
+            kind(flags.get(name, "1") or "")
+        except ValueError:
+            raise ValueError(f"the {name} of {recipe} is not a number") from None
 
 
 def _require_folder_names(names: Iterable[str]) -> None:

@@ -37,7 +37,8 @@ def resolved(tmp_path_factory):
         return json.JSONDecoder().raw_decode(invoke("train", *shlex.split(line)[2:], "--dry-run").stdout)[0]
 
     def scoring(line):
-        return ScoreOptions(**calc_metrics.main.make_context("", shlex.split(line)[2:]).params)
+        flags = calc_metrics.main.make_context("", shlex.split(line)[2:]).params
+        return ScoreOptions(**{name: value for name, value in flags.items() if name != "dry_run"})
 
     def resolve(name):
         script = invoke(

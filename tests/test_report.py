@@ -17,6 +17,8 @@ from tests.train_helpers import TINY, ticks
 from training.dataset import ImageFolderDataset
 from training.report import charts, page, probes
 from training.report.exhibits import D_VIEW, Exhibit
+from training.report.page import _metric_charts
+from training.report.runs import read_runs
 
 HOSTILE = "<img src=x onerror=document.title='run'>&amp;{{7*7}}\"é"
 
@@ -98,6 +100,15 @@ def test_several_runs_on_one_page(runs, browser, tmp_path):
     assert len(set(colours)) == 2
 
 
+def test_a_later_score_on_fresh_samples_gets_a_line_of_its_own(runs, tmp_path):
+    run = shutil.copytree(runs / HOSTILE, tmp_path / "run")
+    lines = [json.loads(line) for line in (run / "metric-fd_dinov2.jsonl").open()]
+    (run / "again").mkdir()
+    (run / "again" / "metric-fd_dinov2.jsonl").write_text(json.dumps(lines[-1] | {"seed": 7}) + "\n")
+    (chart,) = (each for each in _metric_charts(read_runs([run])) if each.title == "fd_dinov2")
+    assert [(each.label, len(each.points)) for each in chart.series] == [("", len(lines)), ("seed 7", 1)]
+
+
 def test_names_stay_text(runs):
     text = (runs / HOSTILE / "report.html").read_text()
     assert "&lt;img src=x" in text and "<img src=x" not in text and "<b>0" not in text
@@ -107,6 +118,7 @@ def test_bad_folders_are_refused_and_a_line_being_written_is_not(runs, tmp_path)
     out = f"--out={tmp_path / 'page.html'}"
     assert "no training_options.json" in refusal("report", tmp_path, out)
     run = shutil.copytree(runs / "other", tmp_path / "run")
+    assert "must end in .html" in refusal("report", run, f"--out={run / 'stats.jsonl'}")
     assert "cannot write" in refusal("report", run, f"--out={tmp_path / 'nowhere' / 'page.html'}")
     with (run / "stats.jsonl").open("a") as log:
         log.write('{"Progress/ki')

@@ -18,6 +18,7 @@ from reproduction.tables import find_table
 from tests.helpers import command, invoke, refusal, run
 from tests.metrics_helpers import LASTING_CACHE, random_images, use_small_detectors, write_images
 from tests.train_helpers import assert_same_state, wait_until
+from training import history
 from training.trainer import Trainer
 
 NAME = "=SUM(A1) | 50% <b>_x_ \\input{y}"
@@ -85,8 +86,44 @@ def test_a_table_stops_continues_skips_and_equals_its_printed_commands(own, tmp_
     assert [float(plain[key]) for key in ("mean", "deviation", "difference")] == pytest.approx(expected, 1e-5)
     assert (rejected["mean"], rejected["published"]) == ("1", "")
 
-    own.write_text(RECIPES.replace("--kimg=0.016", "--kimg=0.02"))
+    own.write_text(RECIPES.replace("runs = 2", "runs = 1"))
+    assert {each["runs"] for each in records(own)} == {"1"}
+    own.write_text(RECIPES.replace("--kimg=0.016", "--kimg=0.008"))
     assert {each["mean"] for each in records(own)} == {""}
+    assert not any(cell.run_dir.exists() for cell in cells_of(own, tmp_path / "reproduced"))
+    own.write_text(RECIPES)
+    next((tmp_path / "datasets" / "my $(photos)").iterdir()).unlink()
+    assert "trained on other images" in refusal("reproduce", "run", own)
+
+
+def test_the_machine_never_changes_a_recipe():
+    def trainings(*arguments):
+        lines = invoke("reproduce", "run", *arguments, "--dry-run").stdout.splitlines()
+        return [line.split() for line in lines if "train.py" in line]
+
+    rows = ["--rows=diffaug,insgen,projected", "--datasets=AnimalFace-dog"]
+    assert [line[-1] for line in trainings("qaddrs-1", *rows, "--gpus=16")] == [
+        f"--gpus={n}" for n in (1, 8, 16)
+    ]
+    compiled, eager = trainings("study-fast-path", "--seeds=0", "--compile=off")
+    assert "--compile=on" in compiled and "--compile=off" in eager
+
+
+@pytest.mark.slow
+def test_cells_on_two_processes_survive_a_failure_and_a_signal(own, tmp_path):
+    text = RECIPES.replace("--batch=4 --kimg=0.016 --tick=0.008", "--batch=8 --kimg=1.6 --tick=0.08")
+    own.write_text(text.replace("score = ", "# ").replace('Distance = "fd_dinov2"', 'Distance = "kimg"'))
+    broken, sound, *_ = cells_of(own, tmp_path / "reproduced")
+    broken.run_dir.mkdir(parents=True)
+    (broken.run_dir / "stats.jsonl").touch()
+    arguments = command("reproduce", "run", own, "--seeds=0", "--gpus=2", "--device=cpu")
+    process = subprocess.Popen(arguments)
+    wait_until(lambda: history.ticks(sound.run_dir), process)
+    process.send_signal(signal.SIGUSR1)
+    assert process.wait() == 75 and len(list(sound.run_dir.glob("training-state-*"))) == 2
+    assert sound.result() is None
+    assert "1 of 2 cells failed" in subprocess.run(arguments, capture_output=True, text=True).stderr
+    assert sound.result()["kimg"] == [1.6]
 
 
 def test_a_failed_or_claimed_cell_does_not_hold_up_the_rest(own, tmp_path):
@@ -159,6 +196,12 @@ def test_bad_arguments(arguments, cause):
         ("my $(photos)", "../photos", "cannot be a path"),
         ("--reject-fixed=1", "--reject-fix=1", "rejecting on my $(photos), seed 1: No such option"),
         ("--num-gen=4", "--num-gen=none", "--num-gen"),
+        ("--num-gen=4", "--drs-percentile=50", "need --drs"),
+        ("--kimg=0.016", "--kimg=2k", "--kimg of plain is not a number"),
+        ("--cfg=demo", "--cfg=lowshot", "none of auto"),
+        ("--reject-fixed=1", "--seed=3", "sets for each cell"),
+        ('["my $(photos)"]', "[]", "not empty"),
+        ('recipe = "rejecting"', 'recipe = "rejecting", id = 1', "text in quotes"),
     ],
 )
 def test_bad_recipe_files(own, old, new, cause):

@@ -35,8 +35,8 @@ LOSSES = {
     "Loss/D/contrastive_fake": "Contrastive loss on fakes",
     "Timing/sec_per_kimg": "Seconds per kimg",
 }
-#: Scores that differ in one of these are on different scales, and get lines of their own.
-PROTOCOL = ("detector", "num_gen", "reference", "reference_hash", "drs_percentile")
+#: Scores that differ in one of these cannot be compared, and get lines of their own.
+PROTOCOL = ("detector", "num_gen", "reference", "reference_hash", "drs_percentile", "seed")
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
@@ -124,6 +124,8 @@ def _metric_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
     for index, run in enumerate(runs):
         for line in run.metrics:
             if (kimg := kimg_of(line.get("snapshot_pkl") or "")) is not None:
+                if line.get("seed") == run.options.get("random_seed"):  # Training's own needs no label.
+                    line = line | {"seed": None}
                 owner = (index, tuple(line.get(key) for key in PROTOCOL))
                 for name, value in line["results"].items():
                     scores.setdefault(name, {}).setdefault(owner, {})[kimg] = value
