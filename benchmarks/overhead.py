@@ -13,7 +13,7 @@ import torch
 
 from benchmarks.step import CASES
 from benchmarks.synthetic import build_trainer, config_for, random_batch
-from training.acceleration import tune_backend
+from torch_utils.memory import reuse_freed_memory
 
 
 def best_seconds(work: Callable[[], object], repeats: int) -> float:
@@ -22,7 +22,7 @@ def best_seconds(work: Callable[[], object], repeats: int) -> float:
 
 def main() -> None:
     config = config_for(**CASES["projected-dani"], reject="qaddrs")
-    tune_backend(config.execution, torch.device("cpu"))
+    reuse_freed_memory()
     trainer = build_trainer(config, "cpu")
     loss: Any = trainer.loss
     batch, dani, maps = random_batch(trainer), loss.feature_pipe.pipes[0], []

@@ -39,7 +39,7 @@ CASES: dict[str, dict[str, Any]] = {
 def time_case(name: str, device: str, seconds: float, triton: bool, **flags: Any) -> dict[str, Any]:
     """Whole cycles, so that each lazy regulariser runs as often as it does in training."""
     config = config_for(**CASES[name], **flags)
-    tune_backend(config.execution, torch.device(device))
+    tune_backend(config.execution)
     kernels.allowed &= triton
     if device == "cuda":
         torch.cuda.empty_cache()

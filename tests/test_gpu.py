@@ -15,7 +15,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture(autouse=True)
 def true_float32():
-    tune_backend(trainer_for().execution, torch.device("cuda"))
+    tune_backend(trainer_for().execution)
 
 
 @pytest.mark.parametrize("backbone", [{}, {"cfg": "insgen"}, PROJECTED])

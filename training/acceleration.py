@@ -30,12 +30,10 @@ TRIAL_P = 0.9
 TRIAL_STEPS = 3  # For N to leave 0.
 
 
-def tune_backend(execution: Execution, device: torch.device) -> None:
+def tune_backend(execution: Execution) -> None:
     torch.backends.cudnn.benchmark = execution.cudnn_benchmark
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
     kernels.allowed = kernels.WANTED and execution.compile != "off"
-    if device.type == "cpu":
-        reuse_freed_memory()
 
 
 def worth_compiling(trainer: Trainer) -> bool:
@@ -58,6 +56,8 @@ def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
     graphs = trainer.device.type == "cuda" and trainer.execution.compile != "off"
     if graphs and (problem := capture_phases(trainer)):
         say(f"Training runs without CUDA graphs: {problem}")
+    if trainer.device.type == "cpu":
+        reuse_freed_memory()  # Only now, or the holes that the checks leave in the heap would stay.
 
 
 def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:

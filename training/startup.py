@@ -46,7 +46,7 @@ def prefetch(plan: Plan, scorer: type[Scorer]) -> None:
 def _run_rank(device: torch.device, plan: Plan, scorer_class: type[Scorer]) -> None:
     config, dataset, stop = plan.config, plan.dataset, StopRequest()
     experiment, execution = config.experiment, config.execution
-    tune_backend(execution, device)
+    tune_backend(execution)
 
     def draw_labels(count: int) -> Tensor:
         return torch.from_numpy(dataset.labels(torch.randint(len(dataset), (count,)).numpy()))
