@@ -126,6 +126,7 @@ def _metric_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:
             if (kimg := kimg_of(line.get("snapshot_pkl") or "")) is not None:
                 if line.get("seed") == run.options.get("random_seed"):  # Training's own needs no label.
                     line = line | {"seed": None}
+                line = line | {"reference_hash": str(line.get("reference_hash") or "")[:8]}
                 owner = (index, tuple(line.get(key) for key in PROTOCOL))
                 for name, value in line["results"].items():
                     scores.setdefault(name, {}).setdefault(owner, {})[kimg] = value
