@@ -9,10 +9,10 @@ from typing import Any
 
 import click
 
+from benchmarks.features import ROOT
 from dnnlib import UserError, atomic_path
 from dnnlib.cli import Command
 
-ROOT = Path(__file__).resolve().parents[1]
 PART_SECONDS = 520
 
 

@@ -50,6 +50,11 @@ def open_url(url: str | Path) -> BinaryIO:
     return local_path(url).open("rb")
 
 
+def first_line(error: Exception) -> str:
+    """With its type, for a log: a compiler's errors run to pages."""
+    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+
+
 def set_torch_defaults() -> None:
     """Call before torch is imported, which reads these once."""
     os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_dir("compiled")))  # Clusters wipe /tmp.

@@ -33,8 +33,7 @@ class Cell:
 
     @property
     def kimg(self) -> float:
-        flags = self.row.train
-        return float(flags.get("--kimg") or PRESETS[flags.get("--cfg") or "auto"].kimg)
+        return float(self.row.train.get("--kimg") or self.row.preset.kimg)
 
     @property
     def score_dir(self) -> Path:
@@ -42,8 +41,7 @@ class Cell:
 
     def processes(self, offered: int) -> int:
         """Too many would shrink D's deviation groups, and the run would not be the recipe's."""
-        flags = self.row.train
-        preset = PRESETS[flags.get("--cfg") or "auto"]
+        flags, preset = self.row.train, self.row.preset
         if preset is PRESETS["auto"] and "--batch" not in flags:
             return offered  # Its batch follows the processes.
         group = 1 if preset.backbone == "projected" else preset.deviation_group

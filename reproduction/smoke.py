@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from reproduction.tables import Flags, Row, Table, parse_flags
-from training.presets import PRESETS
 
 LABEL = "SMOKE TEST, NOT A REPRODUCTION: tiny networks, 16 images of training and 8 samples"
 
@@ -29,8 +28,7 @@ def shrink(table: Table) -> Table:
 
 def _shrink_row(row: Row) -> Row:
     train = {name: value for name, value in row.train.items() if name not in FULL_SCALE_ONLY} | TRAIN
-    preset = PRESETS.get(str(train.get("--cfg")))
-    if preset and preset.backbone == "projected":
+    if row.preset.backbone == "projected":
         train |= PROJECTED
     drs: Flags = {"--drs": None, "--drs-burn-in": "16"} if "--drs" in row.score else {}
     return replace(row, train=train, score=SCORE | drs if row.score else {}, published={})

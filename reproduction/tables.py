@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
-from training.presets import PRESETS
+from training.presets import PRESETS, Preset
 
 RECIPES = Path(__file__).parent / "recipes"
 DATASETS_FILE = RECIPES / "datasets.toml"
@@ -51,6 +51,10 @@ class Row:
     train: Flags
     score: Flags  # For calc_metrics.py. Empty if the table only reads the training log.
     published: dict[tuple[str, str], float]  # By quantity and data set.
+
+    @property
+    def preset(self) -> Preset:
+        return PRESETS[self.train.get("--cfg") or "auto"]
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dnnlib import UserError
+from dnnlib.util import first_line
 from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
 from torch_utils.memory import reuse_freed_memory
@@ -151,5 +152,5 @@ def _attempt(stage: Callable[[], None]) -> str | None:
     except UserError:
         raise
     except Exception as error:  # Compilers fail in many ways, and none of them should cost the run.
-        problem = f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+        problem = first_line(error)
     return next(filter(None, distributed.gather_objects(problem)), None)

@@ -78,6 +78,15 @@ class RunFolder:
                 sys.stdout.flush()
         self.log(line)
 
+    @contextmanager
+    def dispensable(self, failure: str) -> Iterator[None]:
+        """No score or picture is worth the run."""
+        try:
+            yield
+        except Exception as error:
+            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
+            self.say(f"{failure}, and training goes on: {cause}")
+
     def log(self, line: str) -> None:
         if self.writer:
             self._append(LOG, line)

@@ -1,18 +1,13 @@
-"""Write, score, report on and prune a run's snapshots."""
+"""Write, score and prune a run's snapshots."""
 
 import json
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
-from dnnlib import UserError
 from training.checkpoints import Ledger
 from training.dataset import ImageFolderDataset
 from training.history import BEST_FILE
-from training.report import exhibits, page, probes
 from training.run_folder import RunFolder
 from training.sample_grid import SampleGrid
 from training.scorer import Scorer
@@ -45,42 +40,32 @@ class SnapshotKeeper:
         )
         seed = trainer.experiment.random_seed
         self.grid = SampleGrid(dataset, trainer.G_ema.z_dim, seed) if folder.writer else None
-        self.search = probes.NearestSearch(dataset)
 
     def write_first_pictures(self) -> None:
         if self.grid:
             self.grid.save_reals(self.folder.path / "reals.png")
             self._write_fakes("_init")
 
-    def write(self) -> None:
-        """All ranks call this together."""
+    def write(self) -> np.ndarray | None:
+        """Returns the samples, on the rank that writes."""
         stamp, trainer = self._stamp(), self.trainer
         self.ledger.last_snapshot, self.ledger.unscored = f"{PREFIX}{stamp}{SUFFIX}", self.scorer is not None
-        if self.folder.writer:
-            self._write_snapshot(self.folder.path / self.ledger.last_snapshot, stamp)
-        with self._dispensable("The picture of what D sees failed"):
-            view = probes.discriminator_view(trainer, self.dataset.class_names)
-            if self.folder.writer:
-                view.save(self.folder.path / exhibits.D_VIEW)
-
-    def _write_snapshot(self, path: Path, stamp: str) -> None:
-        assert self.grid is not None
-        trainer, kimg = self.trainer, self.trainer.images_shown / 1000
+        if self.grid is None:
+            return None
         info = {
-            "kimg": kimg,
+            "kimg": trainer.images_shown / 1000,
             "class_names": self.dataset.class_names,
             "training_set_kwargs": trainer.experiment.training_set_kwargs,
             "augment_p": trainer.status()["Progress/augment"],
         }
-        save_snapshot(path, trainer.networks, info)
+        save_snapshot(self.folder.path / self.ledger.last_snapshot, trainer.networks, info)
         fakes = self._write_fakes(stamp)
-        with self._dispensable("The search for the nearest training images failed"):
-            self.search.exhibit(fakes, kimg).save(self.folder.path / exhibits.NEAREST)
         if (spread := self.grid.spread(fakes)) < COLLAPSED_SPREAD and self.ledger.tick > 1:
             self.folder.say(
                 f"The samples have collapsed: they differ {spread:.0%} as much as the reals do. Try an "
                 "earlier snapshot, a lower --glr and --dlr, more augmentation, or a higher --gamma"
             )
+        return fakes
 
     def score(self) -> None:
         """All ranks call this together."""
@@ -89,7 +74,7 @@ class SnapshotKeeper:
         if self.scorer is None or ledger.last_snapshot is None:
             return
         score = None
-        with self._dispensable(f"The metrics failed for {ledger.last_snapshot}"):
+        with self.folder.dispensable(f"The metrics failed for {ledger.last_snapshot}"):
             score = self.scorer(self.trainer.G_ema, self.folder.path / ledger.last_snapshot)
         if score is None:
             return
@@ -123,20 +108,6 @@ class SnapshotKeeper:
         protected = {self.ledger.last_snapshot, *(each["snapshot"] for each in self.ledger.bests.values())}
         for name in [name for name in names if name not in protected][: max(len(names) - keep, 0)]:
             (self.folder.path / name).unlink()
-
-    def report(self) -> None:
-        if self.folder.writer and self.ledger.last_snapshot:
-            with self._dispensable(f"Writing {page.FILE} failed"):
-                page.write_report([self.folder.path], self.folder.path / page.FILE)
-
-    @contextmanager
-    def _dispensable(self, failure: str) -> Iterator[None]:
-        """No score or picture is worth the run."""
-        try:
-            yield
-        except Exception as error:
-            cause = error if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-            self.folder.say(f"{failure}, and training goes on: {cause}")
 
     def _stamp(self) -> str:
         """The kimg, with the remaining images after it where whole kimg would not tell snapshots apart."""

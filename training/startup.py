@@ -19,6 +19,7 @@ from training.config import OPTIONS_FILE, Config
 from training.loader import BatchLoader
 from training.planning import Plan
 from training.report import page
+from training.report.keeper import ReportKeeper
 from training.run_folder import RunFolder, create_numbered
 from training.scorer import Scorer
 from training.snapshot_keeper import SnapshotKeeper, stamp_of
@@ -84,7 +85,9 @@ def _run_rank(device: torch.device, plan: Plan, scorer_class: type[Scorer]) -> N
                 if trainer.images_shown < execution.total_images:
                     trainer.begin(*loader.batch(trainer.images_shown))
                     accelerate(trainer, folder.say)
-                finished = training_loop(trainer, loader, folder, ledger, snapshots, stop)
+                finished = training_loop(
+                    trainer, loader, folder, ledger, snapshots, ReportKeeper(trainer, dataset, folder), stop
+                )
             for line in _farewell(plan, trainer, folder, ledger, finished):
                 folder.say(line)
             stop.agreed()  # No rank leaves before the state is saved, since a launcher would kill the rest.

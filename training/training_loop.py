@@ -8,6 +8,7 @@ from torch_utils import distributed
 from training import checkpoints
 from training.checkpoints import Ledger
 from training.loader import BatchLoader
+from training.report.keeper import ReportKeeper
 from training.run_folder import RunFolder
 from training.snapshot_keeper import SnapshotKeeper
 from training.stopping import StopRequest
@@ -23,6 +24,7 @@ def training_loop(
     folder: RunFolder,
     ledger: Ledger,
     snapshots: SnapshotKeeper,
+    report: ReportKeeper,
     stop: StopRequest,
 ) -> bool:
     """Train on from the saved state. Returns False if a signal ended it early, with the state saved."""
@@ -45,7 +47,8 @@ def training_loop(
                 snapshots.score()
             save()
         snapshots.tidy()
-        snapshots.report()
+        if ledger.last_snapshot:
+            report.write_page()
         return True
 
     if not finish_snapshot():
@@ -66,7 +69,7 @@ def training_loop(
                 ticks.end_tick()
                 checkpoints.require_finite(trainer)
             if snapshot_due:
-                snapshots.write()
+                report.write_exhibits(snapshots.write())
 
             stopping, save_due = distributed.any_rank(
                 stop.received, time.monotonic() - saved_at > SAVE_EVERY_SECONDS

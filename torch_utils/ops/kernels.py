@@ -9,6 +9,8 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from dnnlib.util import first_line
+
 DEVICE_TYPE = "cuda"
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # PyTorch's side may use TF32.
 MAX_ELEMENTS = 2**31 - 2**16  # Offsets are 32-bit, and a last block runs past the end.
@@ -48,8 +50,7 @@ class Kernel:
                         raise ArithmeticError(f"it differs from PyTorch's by {error:.2g}")
         except Exception as failure:  # Triton is missing, cannot build here, or does not know this GPU.
             self._modules[device, dtype] = None
-            cause = next(iter(str(failure).strip().splitlines()), "")
-            failures.append(f"{self.name} runs without its {dtype} kernel: {type(failure).__name__}: {cause}")
+            failures.append(f"{self.name} runs without its {dtype} kernel: {first_line(failure)}")
             print(failures[-1], file=sys.stderr)
 
     @torch.inference_mode(False)
