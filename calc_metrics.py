@@ -1,11 +1,10 @@
 """Score a trained model, or a folder of generated images."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dnnlib.cli import CommaList, Command
+from dnnlib.cli import PROCESSES, SAMPLES, CommaList, Command, UserPath, ValueRange
 from inference import options
 from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
 
@@ -15,8 +14,10 @@ from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
 @click.option("--generated", metavar="DIR|ZIP", help="Images to score, in place of a network.")
 @click.option("--data", metavar="DIR|ZIP", help="The reference set.  [default: the whole training set]")
 @click.option("--metrics", type=CommaList(), default="fid50k_full", show_default=True, help="As in a,b,c.")
-@click.option("--num-gen", type=click.IntRange(1), help="Samples to score.  [default: the metric's own]")
-@click.option("--repeats", type=click.IntRange(1), default=1, help="Give mean and deviation over N seeds.")
+@click.option("--num-gen", type=SAMPLES, help="Samples to score.  [default: the metric's own]")
+@click.option(
+    "--repeats", type=click.IntRange(1, 1000), default=1, help="Give mean and deviation over N seeds."
+)
 @click.option("--seed", type=click.IntRange(0, 2**31), default=0, show_default=True)
 @click.option(
     "--dinov2",
@@ -31,16 +32,22 @@ from metrics.registry import BATCH_SIZE, DINOV2_SIZES, METRICS
 @click.option(
     "--resize", is_flag=True, help="Crop and resize --data to the generated size, as training does."
 )
+@click.option(
+    "--range",
+    "value_range",
+    type=ValueRange(),
+    help="Black and white in --data of more than 8 bits.  [default: as in training, or from the values]",
+)
 @click.option("--drs", is_flag=True, help="Score only samples that the discriminator accepts.")
 @options.drs_percentile
 @options.drs_burn_in
 @click.option(
     "--outdir",
-    type=click.Path(file_okay=False, path_type=Path),
+    type=UserPath(file_okay=False),
     help="Folder for metric-NAME.jsonl and the closest pairs.  [default: the snapshot's run]",
 )
 @click.option("--prefetch", is_flag=True, help="Only download the weights of --metrics, for use offline.")
-@click.option("--gpus", type=click.IntRange(1), default=1, show_default=True, help="Processes to start.")
+@click.option("--gpus", type=PROCESSES, default=1, show_default=True, help="Processes to start.")
 @options.device
 @click.option(
     "--batch",

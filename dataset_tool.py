@@ -2,9 +2,9 @@
 
 import click
 
-from dnnlib.cli import Command
+from dnnlib.cli import LARGEST, PROCESSES, Command, ValueRange
 
-POSITIVE = click.IntRange(min=1)
+POSITIVE = click.IntRange(1, LARGEST)
 
 
 @click.command(cls=Command)
@@ -25,7 +25,13 @@ POSITIVE = click.IntRange(min=1)
     show_default=True,
     help="Published FFHQ-256 scores used box.",
 )
-@click.option("--workers", type=POSITIVE, metavar="N", help="Threads.  [default: one a core, up to 16]")
+@click.option(
+    "--range",
+    "value_range",
+    type=ValueRange(),
+    help="Black and white in images of more than 8 bits.  [default: from the set's values]",
+)
+@click.option("--workers", type=PROCESSES, metavar="N", help="Threads.  [default: one a core, up to 16]")
 def main(
     source: str,
     dest: str,
@@ -34,6 +40,7 @@ def main(
     width: int | None,
     height: int | None,
     resize_filter: str,
+    value_range: list[float] | None,
     workers: int | None,
 ) -> None:
     """Convert images to a set of equal, uncompressed PNGs, with their labels.
@@ -53,7 +60,8 @@ def main(
     """
     from training.data.convert import Recipe, convert_dataset
 
-    convert_dataset(source, dest, Recipe(transform, width, height, resize_filter), max_images, workers)
+    recipe = Recipe(transform, width, height, resize_filter)
+    convert_dataset(source, dest, recipe, max_images, workers, value_range)
 
 
 if __name__ == "__main__":

@@ -1,17 +1,16 @@
 """Export a model for other programs."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dnnlib.cli import Command
+from dnnlib.cli import Command, UserPath
 from inference import options
 
 
 @click.command(cls=Command)
 @options.network
-@click.option("--out", required=True, type=click.Path(dir_okay=False, path_type=Path), help="File to write.")
+@click.option("--out", required=True, type=UserPath(dir_okay=False), help="File to write.")
 @click.option(
     "--format",
     "file_format",

@@ -1,11 +1,10 @@
 """Generate pictures, a grid or a video from a trained model."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dnnlib.cli import Command
+from dnnlib.cli import Command, UserPath
 from inference import options
 
 
@@ -16,7 +15,7 @@ from inference import options
 @click.option(
     "--projected-w",
     "--projected_w",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=UserPath(exists=True, dir_okay=False),
     help="Instead of seeds, the codes that projector.py saved. Each gives projNN.png.",
 )
 @options.truncation

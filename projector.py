@@ -1,11 +1,10 @@
 """Find the latent code of a picture."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from dnnlib.cli import Command
+from dnnlib.cli import Command, UserPath
 from inference import options
 
 
@@ -15,7 +14,7 @@ from inference import options
 @click.option(
     "--target",
     required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=UserPath(exists=True, dir_okay=False),
     help="The picture to match. It is centre-cropped and resized.",
 )
 @click.option("--num-steps", type=click.IntRange(2, 100_000), default=1000, show_default=True)

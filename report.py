@@ -5,14 +5,12 @@ from pathlib import Path
 import click
 
 from dnnlib import UserError
-from dnnlib.cli import Command
+from dnnlib.cli import Command, UserPath
 
 
 @click.command(cls=Command)
-@click.argument("runs", nargs=-1, required=True, type=click.Path(path_type=Path))
-@click.option(
-    "--out", type=click.Path(dir_okay=False, path_type=Path), default="report.html", show_default=True
-)
+@click.argument("runs", nargs=-1, required=True, type=UserPath())
+@click.option("--out", type=UserPath(dir_okay=False), default="report.html", show_default=True)
 def main(runs: tuple[Path, ...], out: Path) -> None:
     """Write the page that each run folder has, for several RUNS together. A folder of runs names them all.
 

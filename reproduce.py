@@ -10,7 +10,7 @@ import click
 import calc_metrics
 import train
 from dnnlib import UserError
-from dnnlib.cli import CommaList, Command, Group
+from dnnlib.cli import Command, Group, UserPath
 from inference.options import NumberList
 from reproduction import commands
 from reproduction.cells import SCALES, Selection
@@ -20,15 +20,17 @@ from reproduction.runner import Runner
 from reproduction.tables import find_table
 from training.flags import EXECUTION, SPELLING
 
-FOLDER = click.Path(file_okay=False, path_type=Path)
+FOLDER = UserPath(file_okay=False)
 MACHINE = [each for each in EXECUTION if each.name in ("device", "gpus", "batch_gpu", "precision", "compile")]
 
 
 def table_options(command: Callable[..., None]) -> Callable[..., None]:
     for option in (
         click.option("--seeds", type=NumberList(), help="As in 0,2-4.  [default: the table's]"),
-        click.option("--datasets", type=CommaList(), help="Only these data sets."),
-        click.option("--rows", type=CommaList(), help="Only these rows, as `list TABLE` names them."),
+        click.option("--datasets", multiple=True, metavar="LIST", help="Only these data sets."),
+        click.option(
+            "--rows", multiple=True, metavar="LIST", help="Only these rows, as `list TABLE` names them."
+        ),
         click.option(
             "--outdir", type=FOLDER, default="reproduced", show_default=True, help="Holds the runs."
         ),
@@ -82,7 +84,7 @@ def run(
     given = {option.name: flags.pop(str(option.name)) for option in MACHINE}
     machine: Any = {SPELLING[name]: str(value) for name, value in given.items() if value is not None}
     data_root = data_root or (Path("datasets") if scale == "full" else None)
-    data = DataRoot(data_root and data_root.expanduser().absolute())
+    data = DataRoot(data_root and data_root.absolute())
     runner = Runner(
         Selection.of(find_table(table), scale, **flags), data, machine, train.main, calc_metrics.main
     )

@@ -11,7 +11,7 @@ import click
 
 from benchmarks.features import ROOT
 from dnnlib import UserError, atomic_path
-from dnnlib.cli import Command
+from dnnlib.cli import Command, UserPath
 
 PART_SECONDS = 520
 
@@ -76,7 +76,7 @@ def table(parts: dict[str, Any]) -> str:
 
 @click.command(cls=Command)
 @click.option("--part", "names", type=click.Choice(list(PARTS)), multiple=True, help="[default: all]")
-@click.option("--out", type=click.Path(path_type=Path), default="gpu_check.json", show_default=True)
+@click.option("--out", type=UserPath(), default="gpu_check.json", show_default=True)
 def main(names: tuple[str, ...], out: Path) -> None:
     """Run the GPU tests and then the timings. Each part ends within 9 minutes, and is added to --out."""
     import torch

@@ -1,14 +1,17 @@
 """Errors, objects by name, locks, and files that appear whole or not at all."""
 
+import errno
 import fcntl
 import os
 import pkgutil
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 PARTIAL_SUFFIX = ".partial"
+PARTIAL_PATTERN = f".*.{'[0-9a-f]' * 8}{PARTIAL_SUFFIX}"  # What a killed `atomic_path` leaves.
 
 
 class UserError(Exception):
@@ -40,7 +43,27 @@ def construct_class_by_name(*args: Any, class_name: str, **kwargs: Any) -> Any:
 
 def cache_dir(*parts: str) -> Path:
     """A folder under `FRUGAN_CACHE_DIR`, which defaults to `~/.cache/frugan`. It is not created."""
-    return Path(os.environ.get("FRUGAN_CACHE_DIR") or "~/.cache/frugan").expanduser().joinpath(*parts)
+    return user_path(os.environ.get("FRUGAN_CACHE_DIR") or "~/.cache/frugan").joinpath(*parts)
+
+
+def user_path(text: str | Path) -> Path:
+    """A shell leaves the `~` of `--flag=~/x` as it is. Like a shell, this keeps an unknown `~name`."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
+
+
+def is_url(source: str | Path) -> bool:
+    return str(source).lower().startswith(("http://", "https://"))
+
+
+def without_secrets(source: str) -> str:
+    """An address without its user, password, query and fragment. Anything else is left as it is."""
+    if not is_url(source):
+        return source
+    scheme, _, rest = source.partition("://")
+    # Not urlsplit, which takes a password with a raw / or # for part of the path.
+    has_password = re.match(r"[^/?#@\[]*:(?!\d*([/?#]|$))", rest)
+    rest = re.sub(r"^[^@]*@([^/?#]*@)?" if has_password else r"^[^/?#]*@", "", rest)
+    return f"{scheme}://{re.split('[?#]', rest)[0]}"
 
 
 def open_url(url: str | Path) -> BinaryIO:
@@ -71,7 +94,8 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         yield partial
         _flush(partial)
         partial.replace(path)
-        _flush(path.parent)
+        with suppress(OSError):  # Many network file systems refuse this for a folder.
+            _flush(path.parent)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(partial), partial):
             raise  # Not about this file.
@@ -99,10 +123,21 @@ def try_lock(folder: Path, name: str) -> IO[str] | None:
     return file
 
 
+@contextmanager
+def where_supported() -> Iterator[None]:
+    """For `fsync`, which some file systems do not offer."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
+
+
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with where_supported():
+            os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -117,3 +152,11 @@ def format_time(seconds: float) -> str:
     if hours:
         return f"{hour}h {minute:02}m {second:02}s"
     return f"{minute}m {second:02}s" if minutes else f"{second}s"
+
+
+def format_bytes(count: float) -> str:
+    """As in `114 GB` or `3.5 MB`."""
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):  # noqa: B007
+        if count >= size:
+            break
+    return f"{count / size:,.{int(count < 10 * size)}f} {unit}"

@@ -1,7 +1,7 @@
 """Discriminator rejection sampling (Azadi et al., ICLR 2019): keep the samples that D finds most real."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -22,9 +22,19 @@ class RejectionSampler:
     A sample with logit d is kept with probability sigmoid(F − γ), where M is the largest logit so far
     and F = d − M − ln(1 − exp(d − M − ε)). γ is a percentile of F over the latest `POOL` samples,
     the current ones included, so the rule is as strict at a small batch as at a large one.
+
+    `gains` are the factors by which training scaled D's pixels and feature maps when it added no noise.
     """
 
-    def __init__(self, D: nn.Module, percentile: float = PERCENTILE, seed: int = 0) -> None:
+    def __init__(
+        self,
+        D: nn.Module,
+        percentile: float = PERCENTILE,
+        seed: int = 0,
+        gains: Sequence[float] | None = None,
+    ) -> None:
+        self.pixel_gain: float = gains[0] if gains else 1
+        self.feature_gain: float = gains[1] if gains else 1
         self.D, self.percentile = D, percentile
         self.max_logit = -math.inf
         self.drawn = self.kept = 0
@@ -39,7 +49,8 @@ class RejectionSampler:
         """
         # Diffusion-GAN's D takes the timestep as a last label entry, which is 0 for clean images.
         c = F.pad(c, (0, int(self.D.c_dim) - c.shape[1]))  # type: ignore[arg-type]
-        logits = self.D(images, c).flatten(1).mean(1).double().cpu()
+        pipe = [lambda features: features * self.feature_gain] if self.feature_gain != 1 else []
+        logits = self.D(images * self.pixel_gain, c, *pipe).flatten(1).mean(1).double().cpu()
         if not logits.isfinite().all():
             raise UserError("--drs: the discriminator's scores are not finite")
         return logits

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dnnlib import EasyDict, UserError, atomic_path
+from dnnlib import EasyDict, UserError, outputs
 from inference import files
 from inference.onnx_writer import FixedGenerator, run_onnx, write_onnx
 from inference.pickle_writer import write_pickle
@@ -32,12 +32,13 @@ def export(network: str, out: Path, file_format: str | None, truncation_psi: flo
     networks = load_networks(network, ["G_ema"])
     if out.exists() and out.samefile(networks.path):
         raise UserError(f"--out would replace the model itself, {out}")
+    outputs.claim(out, "export")
     check_style_options(networks.G_ema, truncation_psi, noise_mode)
     if file_format == "pkl":
         require_stylegan2(networks.G_ema, "--format=pkl")
-        networks = load_networks(networks.path)
+        networks = load_networks(networks.path.absolute())
     files.make_folder(out.parent)
-    with atomic_path(out) as partial:
+    with outputs.replacing(out, "export") as partial:
         if file_format == "pkl":
             difference = _export_pickle(networks, partial)
         else:

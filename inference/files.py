@@ -1,5 +1,6 @@
 """Write pictures, sheets of pictures and videos."""
 
+import os
 import subprocess
 from collections import deque
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from pathlib import Path
 import imageio_ffmpeg
 import numpy as np
 
-from dnnlib import UserError, atomic_path
+from dnnlib import UserError, outputs
 from torch_utils.pictures import save_picture
 
 MAX_GRID_PIXELS = 2**28
@@ -34,12 +35,18 @@ def make_folder(path: Path) -> None:
         raise UserError(f"cannot create the folder {path}: {error.strerror}") from error
 
 
-def save_pictures(pictures: Iterable[tuple[Path, np.ndarray]]) -> None:
+def claim_all(planned: Iterable[tuple[Path, outputs.Kind]], label: str) -> None:
+    """Before any work, so that a refusal leaves the folder as it was."""
+    if moving := [aside for path, kind in planned if (aside := outputs.claim(path, kind, label))]:
+        print(f"Another label's files are kept, under names like {moving[0]}")
+
+
+def save_samples(pictures: Iterable[tuple[Path, np.ndarray]], label: str) -> None:
     """Encode and write in the background, while the next pictures are computed."""
     pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(WRITER_THREADS) as pool:
         for path, picture in pictures:
-            pending.append(pool.submit(save_picture, path, picture))
+            pending.append(pool.submit(save_picture, path, picture, "sample", label))
             if len(pending) > 8 * WRITER_THREADS:
                 pending.popleft().result()
         for write in pending:
@@ -56,14 +63,14 @@ def empty_grid(rows: int, columns: int, size: int, channels: int) -> np.ndarray:
     return np.zeros((rows, size, columns, size, channels), np.uint8)
 
 
-def save_video(path: Path, frames: Iterable[np.ndarray], fps: int) -> None:
+def save_video(path: Path, frames: Iterable[np.ndarray], fps: int, label: str = "") -> None:
     """uint8 [H, W, C] frames as an MP4 or a looping GIF, by the suffix of `path`."""
     frames = iter(frames)
     first = next(frames)
     height, width, channels = first.shape
     source = f"-f rawvideo -pix_fmt {FFMPEG_PIXELS[channels]} -s {width}x{height} -r {fps} -i -"
     arguments = f"-v error {source} {FFMPEG_OUTPUTS[path.suffix.lower()]}".split()
-    with atomic_path(path) as partial:
+    with outputs.replacing(path, "video", label) as partial:
         # Not imageio_ffmpeg.write_frames, which ignores a failure while the file is finished.
         command = [imageio_ffmpeg.get_ffmpeg_exe(), *arguments, f"file:{partial}"]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as ffmpeg:
@@ -76,3 +83,15 @@ def save_video(path: Path, frames: Iterable[np.ndarray], fps: int) -> None:
             raise UserError(
                 f"cannot write {path}: {complaint.splitlines()[-1] if complaint else 'ffmpeg stopped'}"
             )
+        _append_mark(partial, path.suffix.lower(), bytes(outputs.Mark("video", label)))
+
+
+def _append_mark(path: Path, suffix: str, mark: bytes) -> None:
+    """As a comment before a GIF's last byte, or as a `free` box, which MP4 players skip."""
+    with path.open("r+b") as file:
+        if suffix == ".gif":
+            file.seek(-1, os.SEEK_END)
+            file.write(b"\x21\xfe" + bytes([len(mark)]) + mark + b"\x00\x3b")
+        else:
+            file.seek(0, os.SEEK_END)
+            file.write((8 + len(mark)).to_bytes(4) + b"free" + mark)

@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dnnlib import UserError
+from dnnlib import EasyDict, UserError, outputs
 from dnnlib.cli import progress_bar
+from dnnlib.util import user_path
 from inference import drs, files
 from inference.options import SEED_LIMIT
 from inference.renderer import Renderer, batches, latents, require_stylegan2
@@ -71,7 +72,7 @@ class GenerateOptions:
     def video_path(self) -> Path:
         """A bare format or file name goes into `outdir`."""
         name = f"video.{self.video}" if self.video in ("mp4", "gif") else str(self.video)
-        return self.outdir / name if Path(name).name == name else Path(name)
+        return self.outdir / name if Path(name).name == name else user_path(name)
 
 
 def generate(options: GenerateOptions) -> None:
@@ -102,7 +103,15 @@ def generate(options: GenerateOptions) -> None:
     if options.video is not None:
         files.make_folder(options.video_path.parent)
     if options.drs:
-        seeds = accepted_seeds(renderer, networks.D, seeds, options)
+        seeds = accepted_seeds(renderer, networks, seeds, options)
+
+    names = [f"seed{seed:04}.png" for seed in seeds] or [f"proj{index:02}.png" for index in range(total)]
+    planned: list[tuple[Path, outputs.Kind]] = [(options.outdir / name, "sample") for name in names]
+    if grid is not None:
+        planned.append((options.outdir / "grid.png", "sheet"))
+    if options.video is not None:
+        planned.append((options.video_path, "video"))
+    files.claim_all(planned, label := renderer.chosen.name)
 
     def codes() -> Iterator[Tensor]:
         return renderer.seed_codes(seeds) if saved_codes is None else iter(saved_codes)
@@ -111,17 +120,16 @@ def generate(options: GenerateOptions) -> None:
         for index, picture in enumerate(renderer.pictures(codes(), total, "Generating")):
             if grid is not None:
                 grid[index // columns, :, index % columns] = picture
-            name = f"seed{seeds[index]:04}.png" if seeds else f"proj{index:02}.png"
-            yield options.outdir / name, picture
+            yield planned[index][0], picture
 
-    files.save_pictures(named_pictures())
+    files.save_samples(named_pictures(), label)
     print(f"Wrote {total:,} picture{'s' * (total > 1)} to {options.outdir}")
     if grid is not None:
-        save_grid(options.outdir / "grid.png", grid)
-        print(f"Wrote {options.outdir / 'grid.png'}")
+        save_grid(path := options.outdir / "grid.png", grid, label)
+        print(f"Wrote {path}")
     if options.video is not None:
         frames = renderer.pictures(closed_curve(codes(), frames_per_step), total * frames_per_step, "Video")
-        files.save_video(options.video_path, frames, options.fps or FPS)
+        files.save_video(options.video_path, frames, options.fps or FPS, label)
         print(f"Wrote {options.video_path}")
 
 
@@ -155,12 +163,12 @@ def read_codes(path: Path, G: nn.Module) -> Tensor:
 
 
 def accepted_seeds(
-    renderer: Renderer, D: nn.Module, seeds: tuple[int, ...], options: GenerateOptions
+    renderer: Renderer, networks: EasyDict, seeds: tuple[int, ...], options: GenerateOptions
 ) -> tuple[int, ...]:
     """As many seeds as were given, all accepted by DRS: the given ones are tried first, then those after."""
-    set_precision(D, "fp32")
+    set_precision(networks.D, "fp32")
     percentile = drs.PERCENTILE if options.drs_percentile is None else options.drs_percentile
-    sampler = drs.RejectionSampler(D.to(renderer.device), percentile)
+    sampler = drs.RejectionSampler(networks.D.to(renderer.device), percentile, gains=networks.input_gains)
     G = renderer.G
     # Not --batch: D compares the samples of a batch, so its size would change which seeds are kept.
     size = min(max(2**21 // G.img_resolution**2, 4), 32)

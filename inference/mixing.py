@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from dnnlib import UserError
+from dnnlib import UserError, outputs
 from inference import files
 from inference.renderer import Renderer, require_stylegan2
 from torch_utils.pictures import save_grid
@@ -45,6 +45,9 @@ def mix_styles(
     ws = dict(zip(seeds, renderer.seed_codes(seeds), strict=True))
     mixed = (torch.where(from_column, ws[col], ws[row]) for row, col in cells)
 
+    planned: list[tuple[Path, outputs.Kind]] = [(outdir / f"{row}-{col}.png", "sample") for row, col in cells]
+    files.claim_all([*planned, (outdir / "grid.png", "sheet")], label := renderer.chosen.name)
+
     def named_pictures() -> Iterator[tuple[Path, np.ndarray]]:
         pictures = renderer.pictures(mixed, len(cells), "Mixing")
         for (row, col), picture in zip(cells, pictures, strict=True):
@@ -53,6 +56,6 @@ def mix_styles(
             yield outdir / f"{row}-{col}.png", picture
 
     files.make_folder(outdir)
-    files.save_pictures(named_pictures())
-    save_grid(outdir / "grid.png", grid)
+    files.save_samples(named_pictures(), label)
+    save_grid(outdir / "grid.png", grid, label)
     print(f"Wrote {len(cells):,} pictures and grid.png to {outdir}")

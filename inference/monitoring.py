@@ -32,7 +32,8 @@ class SnapshotScorer:
             raise UserError("--metrics-data would have no effect: none of these metrics has a reference set")
         # The reference is prepared as the training set is, but is never a subset and never mirrored.
         labelled = training_set.label_dim > 0 and not execution.metrics_data
-        reference = ImageFolderDataset(path, side, labelled, num_channels=channels)
+        scale = training_set.value_range if training_set.has_deep_images else None
+        reference = ImageFolderDataset(path, side, labelled, num_channels=channels, value_range=scale)
         sizes = (reference.native_resolution, training_set.native_resolution)
         if execution.metrics_data and sizes[0] not in (None, side, sizes[1]):
             raise UserError(
@@ -55,7 +56,10 @@ class SnapshotScorer:
         lines = self._evaluator.evaluate(
             G, run_dir=snapshot.parent, snapshot=snapshot, labels_from=self._training_set
         )
-        first = lines[0]
+        ranking = ((line, cost) for line in lines if (cost := headline(line)) is not None)
+        first, cost = next(ranking, (lines[0], None))
         protocol = json.dumps([first.get(key) for key in ("metric", "detector", "num_gen", "reference_hash")])
-        printed = [json.dumps(line) for line in lines]
-        return Score(first["metric"], protocol, first["results"], headline(first), printed)
+        printed = [json.dumps(line) for line in lines] + [
+            line["verdict"] for line in lines if "verdict" in line
+        ]
+        return Score(first["metric"], protocol, first["results"], cost, printed)

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from dnnlib import outputs
+
 OPSET = 18
 
 
@@ -44,7 +46,10 @@ def write_onnx(generator: FixedGenerator, z: Tensor, c: Tensor, path: Path) -> N
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with the paths of the exporting machine.
-    path.write_bytes(program.model_proto.SerializeToString())
+    model = program.model_proto
+    # Protocol buffers that follow each other are read as one, which puts the mark at the end.
+    ending = type(model)(doc_string=str(outputs.Mark("export")))
+    path.write_bytes(model.SerializeToString() + ending.SerializeToString())
 
 
 def run_onnx(path: Path, z: Tensor, c: Tensor) -> Tensor:

@@ -1,11 +1,11 @@
 """Command-line options that several commands share. Nothing here imports torch."""
 
-import math
 import re
-from pathlib import Path
 from typing import Any
 
 import click
+
+from dnnlib.cli import SAMPLES, Number, UserPath
 
 MAX_NUMBERS = 1_000_000
 SEED_LIMIT = 2**32  # NumPy's.
@@ -33,30 +33,30 @@ class NumberList(click.ParamType):
         return tuple(numbers)
 
 
-def finite(ctx: click.Context, param: click.Parameter, value: float | None) -> float | None:
-    if value is not None and not math.isfinite(value):
-        raise click.BadParameter("it must be a finite number")
-    return value
-
-
 network = click.option(
     "--network", required=True, help="Snapshot, run folder, NVIDIA .pkl, URL or short name such as ffhq256."
 )
 outdir = click.option(
     "--outdir",
     required=True,
-    type=click.Path(file_okay=False, path_type=Path),
+    type=UserPath(file_okay=False),
     help="Folder for the results.",
 )
 truncation = click.option(
     "--trunc",
     "truncation_psi",
     default=1.0,
-    callback=finite,
+    type=Number(-1000, 1000),
+    metavar="X",
     show_default=True,
     help="Truncation ψ: below 1, pictures are more typical and less varied.",
 )
-class_name = click.option("--class", "class_name", metavar="CLASS", help="Class, by name or by index.")
+class_name = click.option(
+    "--class",
+    "class_name",
+    metavar="CLASS",
+    help="Class, by name or by index; or a label vector, as in 0.5,-1.",
+)
 noise_mode = click.option(
     "--noise-mode",
     type=click.Choice(["const", "random", "none"]),
@@ -72,10 +72,7 @@ batch = click.option(
 )
 drs_percentile = click.option(
     "--drs-percentile",
-    type=click.FloatRange(0, 100),
-    callback=finite,
+    type=Number(0, 100),
     help="Higher is stricter.  [default: 80]",
 )
-drs_burn_in = click.option(
-    "--drs-burn-in", type=click.IntRange(1), help="Samples scored beforehand.  [default: 12800]"
-)
+drs_burn_in = click.option("--drs-burn-in", type=SAMPLES, help="Samples scored beforehand.  [default: 12800]")

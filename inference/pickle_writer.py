@@ -4,6 +4,7 @@ There each module is a call to `torch_utils.persistence._reconstruct_persistent_
 that defines its class and with its attributes. The source here is our `stylegan2.py`.
 """
 
+import hashlib
 import inspect
 import io
 import pickle
@@ -12,20 +13,14 @@ from typing import Any
 
 from torch import nn
 
-from dnnlib import EasyDict
+from dnnlib import EasyDict, outputs
+from training import model_info
 from training.networks import stylegan2
 from training.nvidia_pickle import RECONSTRUCT
 from training.snapshots import NETWORKS
 
 DATASET_CLASS = "training.dataset.ImageFolderDataset"
-DATASET_KEYS = (
-    "path",
-    "resolution",
-    "use_labels",
-    "max_size",
-    "xflip",
-    "random_seed",
-)  # What NVIDIA's takes.
+DATASET_KEYS = ("resolution", "use_labels", "max_size", "xflip", "random_seed")  # NVIDIA's, less the path.
 PERSISTENCE_VERSION = 6
 PROTOCOL = 3  # The last one with no frames, so that a name can be exchanged for a longer one.
 
@@ -43,7 +38,7 @@ for _name, _value in list(globals().items()):
 
 
 def write_pickle(networks: EasyDict, path: Path) -> None:
-    content = {name: networks[name] for name in (*NETWORKS, "class_names")}
+    content = {name: networks.get(name) for name in (*NETWORKS, *model_info.ENTRIES)}
     dataset = networks.training_set_kwargs
     if dataset is not None:
         dataset = {"class_name": DATASET_CLASS} | {
@@ -55,7 +50,9 @@ def write_pickle(networks: EasyDict, path: Path) -> None:
     ours, theirs = (
         f"c{module}\n{name}\n".encode() for module, name in [(__name__, _reconstruct.__name__), RECONSTRUCT]
     )
-    path.write_bytes(buffer.getvalue().replace(ours, theirs, 1))
+    data = buffer.getvalue().replace(ours, theirs, 1)
+    # Unpicklers stop before this mark, so a model that is changed and pickled again does not inherit it.
+    path.write_bytes(data + bytes(outputs.Mark("export", hashlib.sha256(data).hexdigest())))
 
 
 def _reconstruct() -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -11,14 +12,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dnnlib import UserError, atomic_path
+from dnnlib import UserError, outputs
 from dnnlib.cli import progress_bar
 from inference import files
 from inference.renderer import Renderer, noise_maps, require_stylegan2, to_pictures
 from metrics.detectors import DETECTORS
 from metrics.perceptual_path_length import LARGEST_SIZE, SMALLEST_SIZE
 from torch_utils.pictures import save_picture
-from training.data import images
+from training.data import depth, images
 from training.data.faults import explain
 from training.data.transforms import center_crop
 from training.models import load_networks
@@ -29,6 +30,12 @@ WARM_UP, COOL_DOWN = 0.05, 0.25  # Shares of the search.
 JITTER, JITTER_END = 0.05, 0.75  # In units of W's spread; it fades out over this share of the search.
 NOISE_PENALTY = 1e5
 VIDEO_FPS = 10
+RESULTS: dict[str, outputs.Kind] = {
+    "proj.png": "sheet",
+    "target.png": "sheet",
+    "projected_w.npz": "codes",
+    "proj.mp4": "video",
+}
 
 
 def project_file(
@@ -36,13 +43,18 @@ def project_file(
 ) -> None:
     if target.resolve() in [(outdir / name).resolve() for name in ("target.png", "proj.png")]:
         raise UserError(f"the results would replace the target, {target}; choose another --outdir")
+    for name, kind in RESULTS.items():
+        if save_video or kind != "video":
+            outputs.claim(outdir / name, kind)
     networks = load_networks(network, ["G_ema"])
     require_stylegan2(networks.G_ema, "projection")
     renderer = Renderer(networks, **rendering)
     G = renderer.G
     if G.img_resolution < SMALLEST_SIZE or G.img_channels not in images.MODE_OF_CHANNELS:
         raise UserError(f"projection needs a grey or RGB model of at least {SMALLEST_SIZE} pixels")
-    picture = read_target(target, G.img_resolution, G.img_channels)
+    picture = read_target(
+        target, G.img_resolution, G.img_channels, (networks.training_set_kwargs or {}).get("value_range")
+    )
     lpips = DETECTORS["lpips"].load().to(renderer.device)
     files.make_folder(outdir)
 
@@ -53,19 +65,27 @@ def project_file(
 
     save_picture(outdir / "proj.png", to_pictures(renderer.images(ws[-1:]))[0])
     save_picture(outdir / "target.png", picture)
-    with atomic_path(outdir / "projected_w.npz") as partial, partial.open("wb") as file:
+    with outputs.replacing(outdir / "projected_w.npz", "codes") as partial, partial.open("w+b") as file:
         np.savez(file, w=ws[-1:].cpu().numpy())
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = bytes(outputs.Mark("codes"))
     if save_video:
         frames = (np.hstack([picture, step]) for step in renderer.pictures(ws, num_steps, "Video"))
         files.save_video(outdir / "proj.mp4", frames, VIDEO_FPS)
     print(f"Wrote proj.png, target.png, projected_w.npz{', proj.mp4' * save_video} to {outdir}")
 
 
-def read_target(path: Path, size: int, channels: int) -> np.ndarray:
+def read_target(
+    path: Path, size: int, channels: int, value_range: depth.ValueRange | None = None
+) -> np.ndarray:
     """uint8 [size, size, channels], prepared as training images are."""
     try:
         with path.open("rb") as file:
-            image = center_crop(images.decode(images.open_image(file), channels), (size, size))
+            if depth.is_deep(image := images.open_image(file)) and value_range in (None, "full"):
+                value_range = depth.range_of_set([depth.levels_of(image)])
+            image = center_crop(
+                images.decode(images.open_image(file), channels, value_range or "full"), (size, size)
+            )
     except Exception as error:  # Pillow's decoders raise many types.
         raise UserError(f"cannot read the target {path}: {explain(error)}") from error
     return np.array(image).reshape(size, size, channels)

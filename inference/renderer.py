@@ -11,6 +11,7 @@ from torch import Tensor
 from dnnlib import EasyDict, UserError
 from dnnlib.cli import progress_bar
 from inference.cpu_synthesis import PreparedSynthesis
+from inference.labels import NO_LABEL, choose_label
 from torch_utils.launch import pick_device
 from torch_utils.pictures import quantise
 from torch_utils.precision import best_precision, set_precision
@@ -38,23 +39,6 @@ def check_style_options(G: Any, truncation_psi: float, noise_mode: str) -> None:
 
 def noise_maps(G: Any) -> list[Tensor]:
     return [buffer for name, buffer in G.named_buffers() if name.endswith("noise_const")]
-
-
-def class_label(class_name: str | None, c_dim: int, class_names: Sequence[str]) -> Tensor:
-    """One-hot, [1, c_dim]. A class that is named like a number is found by its name first."""
-    if c_dim == 0:
-        if class_name is not None:
-            raise UserError("--class has no effect: this model is unconditional")
-        return torch.zeros(1, 0)
-    names = [str(name) for name in class_names[:c_dim]]
-    indices = {str(index): index for index in range(c_dim)} | {
-        name: index for index, name in enumerate(names)
-    }
-    if class_name not in indices:
-        named = f" or one of {', '.join(names[:20])}{', …' * (len(names) > 20)}" if names else ""
-        problem = "this model is conditional" if class_name is None else f"there is no class {class_name!r}"
-        raise UserError(f"{problem}: give --class an index from 0 to {c_dim - 1}{named}")
-    return (torch.arange(c_dim) == indices[class_name]).float()[None]
 
 
 def latents(seeds: Sequence[int], z_dim: int) -> Tensor:
@@ -104,7 +88,8 @@ class Renderer:
             raise UserError(f"this model draws {G.img_channels} channels, and a picture has 1, 3 or 4")
         self.truncation_psi, self.noise_mode = truncation_psi, noise_mode
         self.device = pick_device(device)
-        self.label = class_label(class_name, G.c_dim * labelled, networks.class_names).to(self.device)
+        self.chosen = choose_label(class_name, networks) if labelled else NO_LABEL
+        self.label = self.chosen.vector.to(self.device)
         self.G = G.to(self.device)
         if precision == "auto":
             fp16_safe = any(getattr(module, "use_fp16", False) for module in G.modules())

@@ -4,7 +4,6 @@ import io
 import json
 import os
 import sys
-from collections.abc import Mapping
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +11,8 @@ from typing import Any
 
 import torch
 
-from dnnlib import UserError
-from inference import drs
+from dnnlib import EasyDict, UserError, outputs
+from inference import drs, references
 from inference.files import make_folder
 from inference.filtered_generator import FilteredGenerator
 from metrics.evaluator import Evaluator, ShapeMismatch, prefetch
@@ -21,6 +20,7 @@ from metrics.registry import check_names
 from metrics.results import Line, append_lines, picture_name, snapshot_name
 from torch_utils import distributed
 from torch_utils.launch import launch
+from training.data.depth import NO_DEEP_IMAGES, ValueRange
 from training.data.labels import NoLabels
 from training.dataset import ImageFolderDataset
 from training.models import load_networks
@@ -40,6 +40,7 @@ class ScoreOptions:
     dinov2: str | None
     mirror: bool | None
     resize: bool
+    value_range: ValueRange | None
     drs: bool
     drs_percentile: float | None
     drs_burn_in: int | None
@@ -62,6 +63,7 @@ class ScoreOptions:
             "--dinov2 has no effect without fd_dinov2 or memorization": self.dinov2
             and not any(metric.detector == "dinov2" for metric in metrics),
             "--resize needs --data or --generated": self.resize and not (self.data or self.generated),
+            "--range needs --data": self.value_range and not self.data,
             "--repeats needs --network: a folder holds only one draw": self.generated and self.repeats > 1,
             "--drs needs --network, for its discriminator": self.drs and not self.network,
             "--drs-percentile and --drs-burn-in need --drs": not self.drs
@@ -102,13 +104,13 @@ def _score_on_rank(device: torch.device, options: ScoreOptions) -> None:
 
 def _score_folder(device: torch.device, options: ScoreOptions) -> None:
     assert options.generated is not None
-    images = _open_as_it_is(options.generated, options)
+    images = _open_as_it_is(options.generated, options, keep_samples=True)
     shape = (images.num_channels, images.resolution, images.resolution)
     reference = _open_data(options, shape, c_dim=0)
     evaluator = _evaluator(options, reference, device, shape, available=len(images), mirror=options.mirror)
     picture = _prepare_output(options, options.outdir, images.name)
     _describe(options, images, reference)
-    _report(options, evaluator.score_images(images, picture), options.outdir, picture)
+    _report(options, evaluator.score_images(images, picture), evaluator.pairs, options.outdir, picture)
 
 
 def _score_network(device: torch.device, options: ScoreOptions) -> None:
@@ -119,13 +121,13 @@ def _score_network(device: torch.device, options: ScoreOptions) -> None:
     if G.img_channels not in (1, 3):
         raise UserError(f"this model draws {G.img_channels} channels, and the detectors take 1 or 3")
     shape = (G.img_channels, G.img_resolution, G.img_resolution)
-    reference, training_set = _find_sets(options, G, record)
+    reference, training_set = _find_sets(options, networks)
     mirror = record.get("xflip") if options.mirror is None else options.mirror
     evaluator = _evaluator(options, reference, device, shape, mirror, has_mapping=hasattr(G, "mapping"))
     labels = evaluator.label_source(G.c_dim, training_set)
 
     folder, run_dir = options.outdir, networks.path.parent
-    if folder is None and (run_dir / "training_options.json").is_file() and os.access(run_dir, os.W_OK):
+    if folder is None and (run_dir / outputs.OPTIONS_FILE).is_file() and os.access(run_dir, os.W_OK):
         folder = run_dir
     picture = _prepare_output(options, folder, networks.path.name, "-drs" * options.drs)
     options.say(choice.getvalue().strip() or f"Using {networks.path}")
@@ -135,55 +137,50 @@ def _score_network(device: torch.device, options: ScoreOptions) -> None:
         percentile = drs.PERCENTILE if options.drs_percentile is None else options.drs_percentile
         burn_in = options.drs_burn_in or drs.BURN_IN
         notes = {"drs_percentile": percentile, "drs_burn_in": burn_in}
-        G = FilteredGenerator(G, drs.RejectionSampler(networks.D.to(device), percentile))
+        G = FilteredGenerator(
+            G, drs.RejectionSampler(networks.D.to(device), percentile, gains=networks.input_gains)
+        )
         G.calibrate(labels, burn_in, device)
     lines = evaluator.score_generator(G, training_set, snapshot_name(networks.path, folder), picture)
-    _report(options, [line | notes for line in lines], folder, picture)
+    _report(options, [line | notes for line in lines], evaluator.pairs, folder, picture)
 
 
 def _find_sets(
-    options: ScoreOptions, G: Any, record: Mapping[str, Any]
+    options: ScoreOptions, networks: EasyDict
 ) -> tuple[ImageFolderDataset | None, ImageFolderDataset | None]:
     """The reference, and the training set where it is needed and differs from the reference."""
-
-    trained_on = Path(str(record["path"])) if record.get("path") else None
-
-    def open_training_set(**subset: Any) -> ImageFolderDataset:
-        advice = "name a set with --data" + f" that has {G.c_dim} classes or label values" * (G.c_dim > 0)
-        if trained_on is None:
-            raise UserError(f"the model does not record its training set; {advice}")
-        if not trained_on.exists():
-            raise UserError(f"the training set {trained_on} is not here; {advice}")
-        return ImageFolderDataset(
-            trained_on, G.img_resolution, G.c_dim > 0, num_channels=G.img_channels, **subset
-        )
-
+    G, trained = networks.G_ema, references.TrainingSet(networks)
     if options.data is None and not (options.needs_reference or G.c_dim):
         return None, None
-    if options.data is None or (
-        options.needs_reference
-        and trained_on
-        and Path(options.data).expanduser().resolve() == trained_on.resolve()
-    ):
-        reference, size = open_training_set(), record.get("max_size")
-        if "memorization" in options.metrics and size and size < len(reference):
-            return reference, open_training_set(max_size=size, random_seed=record.get("random_seed", 0))
-        return reference, None
-    other = _open_data(options, (G.img_channels, G.img_resolution, G.img_resolution), G.c_dim)
-    has_labels = other is not None and other.label_dim == G.c_dim
-    return other, None if has_labels else open_training_set()
+    if options.data is None:
+        reference = trained.open()
+    elif options.needs_reference and not options.value_range and (named := trained.open_if_at(options.data)):
+        reference = named
+    else:
+        shape = (G.img_channels, G.img_resolution, G.img_resolution)
+        other = _open_data(options, shape, G.c_dim, trained.value_range)
+        has_labels = other is not None and other.label_dim == G.c_dim
+        return other, None if has_labels else trained.open()
+    return reference, trained.subset_of(reference) if "memorization" in options.metrics else None
 
 
-def _open_data(options: ScoreOptions, shape: Shape, c_dim: int) -> ImageFolderDataset | None:
+def _open_data(
+    options: ScoreOptions, shape: Shape, c_dim: int, value_range: ValueRange | None = None
+) -> ImageFolderDataset | None:
     if options.data is None:
         return None
     if not (options.needs_reference or c_dim):
         raise UserError(f"--data has no effect on {', '.join(options.metrics)}; leave it out")
-    conversion = {"num_channels": shape[0], "resolution": shape[1]} if options.resize else {}
+    conversion: dict[str, Any] = {"value_range": options.value_range or value_range}
+    if options.resize:
+        conversion.update(num_channels=shape[0], resolution=shape[1])
     try:
-        return _open_as_it_is(options.data, options, use_labels=c_dim > 0, **conversion)
+        images = _open_as_it_is(options.data, options, use_labels=c_dim > 0, **conversion)
     except NoLabels:
-        return _open_as_it_is(options.data, options, **conversion)
+        images = _open_as_it_is(options.data, options, **conversion)
+    if options.value_range and not images.has_deep_images:
+        raise UserError(NO_DEEP_IMAGES)
+    return images
 
 
 def _open_as_it_is(path: str, options: ScoreOptions, **arguments: Any) -> ImageFolderDataset:
@@ -235,6 +232,8 @@ def _prepare_output(options: ScoreOptions, folder: Path | None, name: str, suffi
         make_folder(folder)
         if not os.access(folder, os.W_OK):
             raise UserError(f"cannot write to {folder}; name another folder with --outdir")
+    if picture is not None:
+        outputs.claim(picture, "sheet")
     return picture
 
 
@@ -244,11 +243,14 @@ def _describe(options: ScoreOptions, *image_sets: ImageFolderDataset | None) -> 
         options.say("\n".join(line for line in images.describe() if not line.startswith("Labels")))
 
 
-def _report(options: ScoreOptions, lines: list[Line], folder: Path | None, picture: Path | None) -> None:
+def _report(
+    options: ScoreOptions, lines: list[Line], pairs: list[str], folder: Path | None, picture: Path | None
+) -> None:
     if distributed.rank() == 0:
         for line in lines:
             print(json.dumps(line), flush=True)
         if folder is not None:
             append_lines(folder, lines)
         if picture is not None:
-            options.say(f"The closest pairs are in {picture}")
+            verdicts = [line["verdict"] for line in lines if "verdict" in line]
+            options.say("\n".join([*pairs, f"The closest pairs are in {picture}", *verdicts]))

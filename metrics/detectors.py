@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from dnnlib import download
+from torch_utils import likeness, torch_files
 
 # timm, open_clip and torch-fidelity take seconds to import, so each detector imports only its own.
 
@@ -71,7 +72,7 @@ def timm_network(name: str, state: dict[str, Tensor], **options: Any) -> nn.Modu
     return network
 
 
-# Each of the next four maps uint8 images [B, 3, H, W] to named outputs [B, width].
+# Each of the next five maps uint8 images [B, 3, H, W] to named outputs [B, width].
 
 
 class Inception(nn.Module):
@@ -142,6 +143,13 @@ class Dinov2(nn.Module):
         return {"features": self.network(normalize(resize_like_pillow(images), *IMAGENET_MEAN_STD))}
 
 
+class Thumbnails(nn.Module):
+    """No network, but the pixels that the test for copies compares."""
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        return {"features": likeness.thumbnails(images)}
+
+
 class Lpips(nn.Module):
     """The perceptual distance of Zhang et al. (CVPR 2018, Eq. 1) on VGG-16, between batches in [-1, 1]."""
 
@@ -150,7 +158,7 @@ class Lpips(nn.Module):
     def __init__(self, vgg_path: Path, calibration_path: Path) -> None:
         super().__init__()
         self.layers = timm_network("vgg16", load_file(vgg_path)).get_submodule("features")
-        calibration = torch.load(calibration_path, map_location="cpu", weights_only=True)
+        calibration = torch_files.load_weights(calibration_path)
         self.channel_weights = nn.ParameterList(
             calibration[f"lin{level}.model.1.weight"] for level in range(len(self.TAPS))
         )
@@ -168,7 +176,7 @@ class Lpips(nn.Module):
 
 
 def _hub_weights(model: str, revision: str, sha256: str, file: str = "model.safetensors") -> Weights:
-    return Weights(f"https://huggingface.co/timm/{model}/resolve/{revision}/{file}", sha256)
+    return Weights(download.hub_url(f"timm/{model}", file, revision), sha256)
 
 
 def _dinov2(size: str, revision: str, sha256: str) -> Detector:
@@ -198,6 +206,7 @@ _CLIP = _hub_weights(
     file="open_clip_model.safetensors",
 )
 
+THUMBNAILS = Detector("thumbnails", f"box-{likeness.SIDE}", Thumbnails, ())
 DETECTORS = {
     "inception": Detector("inception-2015-12-05", "tensorflow-bilinear-299", Inception, (_INCEPTION,)),
     "vgg": Detector("vgg16.tv_in1k", "tensorflow-bilinear-224", Vgg, (_VGG,)),

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from dnnlib import UserError
 from metrics import memorization
-from metrics.detectors import find_detector
+from metrics.detectors import THUMBNAILS, Detector, find_detector
 from metrics.features import Extractor, Request
 from metrics.frechet_distance import fit_gaussian, frechet_distance
 from metrics.inception_score import inception_score
@@ -23,7 +24,8 @@ from metrics.precision_recall import precision_recall
 from metrics.ranks import on_first_rank
 from metrics.registry import BATCH_SIZE, Metric, check_names
 from metrics.results import Line, Scores, append_lines, picture_name, result_line, snapshot_name
-from metrics.samples import GeneratedImages, Images, ImageSet, RealImages, ShuffledImages
+from metrics.samples import GeneratedImages, ImageSet, ShuffledImages
+from torch_utils.pair_sheet import Images, RealImages
 from torch_utils.precision import set_precision
 
 
@@ -67,7 +69,8 @@ class Evaluator:
         if num_gen and available and num_gen > available:
             raise UserError(f"--num-gen={num_gen} is more than the {available} generated images")
         self._check(None, has_mapping)
-        self.extractor = Extractor(self.detectors.values(), device, batch_size, verbose)
+        self.extractor = Extractor(chain(*map(self._detectors, self.metrics)), device, batch_size, verbose)
+        self.pairs: list[str] = []  # The closest that `memorization` last found, with the files' names.
 
     def evaluate(
         self,
@@ -127,27 +130,37 @@ class Evaluator:
         start = time.monotonic()
         real_sets = {metric: self._real_set(metric, training_set) for metric in self.metrics}
         repeats: dict[Metric, list[Scores]] = {metric: [] for metric in self.metrics}
+        notes: dict[Metric, Line] = {metric: {} for metric in self.metrics}
         with _full_float32():
             reals = self._real_features(real_sets)
             for seed in self.seeds:
                 images = samples(seed)
                 requests = self._sample_requests()
-                features = self.extractor.extract(images, requests.values(), "Samples")
+                features = self.extractor.extract(images, chain(*requests.values()), "Samples")
                 for metric in self.metrics:
+                    fakes = [features[request] for request in requests.get(metric, ())]
                     if metric.family == "path_length":
                         scores = self._path_length(metric, images)
                     elif metric.family == "memorization":
-                        pair = (features[requests[metric]].to(self.device), reals[metric].to(self.device))
-                        shown = picture if seed == self.seeds[0] else None
-                        scores = self._memorization(*pair, images, real_sets[metric], shown)
+                        scores, matches = on_first_rank(partial(self._examine, fakes, reals[metric]))
+                        if seed == self.seeds[0]:
+                            notes[metric] = {"verdict": matches.verdict()}
+                            pair, every_copy = (
+                                (images, RealImages(real_sets[metric])),
+                                isinstance(images, ShuffledImages),
+                            )
+                            self.pairs = on_first_rank(
+                                partial(memorization.show, matches, *pair, picture, every_copy)
+                            )
                     else:
-                        scores = self._compare(metric, features[requests[metric]], reals.get(metric), seed)
+                        scores = self._compare(metric, fakes[0], reals.get(metric, [None])[0], seed)
                     repeats[metric].append({f"{metric.name}_{k}".rstrip("_"): v for k, v in scores.items()})
         seconds = time.monotonic() - start
         # Made on one rank, so that even the times agree.
         return on_first_rank(
             lambda: [
                 result_line(metric.name, each, seconds, snapshot, self._protocol(metric, real_sets[metric]))
+                | notes[metric]
                 for metric, each in repeats.items()
             ]
         )
@@ -177,25 +190,35 @@ class Evaluator:
         count = reals.num_originals * (2 if mirrored else 1)
         return min(count, metric.max_real or count)
 
-    def _real_features(self, real_sets: Mapping[Metric, ImageSet | None]) -> dict[Metric, Tensor]:
-        """One pass for each distinct set."""
-        passes: dict[str, tuple[ImageSet, dict[Metric, Request]]] = {}
+    def _detectors(self, metric: Metric) -> list[Detector]:
+        return (
+            [self.detectors[metric], THUMBNAILS]
+            if metric.family == "memorization"
+            else [self.detectors[metric]]
+        )
+
+    def _real_features(self, real_sets: Mapping[Metric, ImageSet | None]) -> dict[Metric, list[Any]]:
+        """A tensor for each of a metric's detectors, from one pass for each distinct set."""
+        passes: dict[str, tuple[ImageSet, dict[Metric, list[Request]]]] = {}
         for metric, reals in real_sets.items():
             if reals is not None:
                 _, requests = passes.setdefault(reals.content_hash, (reals, {}))
-                count = self._real_count(metric, reals)
-                requests[metric] = Request(self.detectors[metric], count, fit_only=metric.family == "frechet")
+                count, fit_only = self._real_count(metric, reals), metric.family == "frechet"
+                requests[metric] = [
+                    Request(each, count, fit_only=fit_only) for each in self._detectors(metric)
+                ]
         features = {}
         for reals, requests in passes.values():
-            extracted = self.extractor.extract_reals(reals, requests.values())
-            features.update({metric: extracted[request] for metric, request in requests.items()})
+            extracted = self.extractor.extract_reals(reals, chain(*requests.values()))
+            features.update({metric: [extracted[each] for each in own] for metric, own in requests.items()})
         return features
 
-    def _sample_requests(self) -> dict[Metric, Request]:
+    def _sample_requests(self) -> dict[Metric, list[Request]]:
         return {
-            metric: Request(
-                self.detectors[metric], count, "logits" if metric.family == "inception_score" else "features"
-            )
+            metric: [
+                Request(detector, count, "logits" if metric.family == "inception_score" else "features")
+                for detector in self._detectors(metric)
+            ]
             for metric, count in self.counts.items()
             if metric.family != "path_length"
         }
@@ -210,15 +233,8 @@ class Evaluator:
             return {"": on_first_rank(partial(kernel_distance, fakes, reals, seed, self.device))}
         return precision_recall(fakes.to(self.device), reals.to(self.device), self.verbose)
 
-    def _memorization(
-        self, fakes: Tensor, reals: Tensor, images: Images, real_set: ImageSet | None, picture: Path | None
-    ) -> Scores:
-        matches = memorization.match(fakes, reals, self.verbose)
-        if picture and real_set is not None:
-            on_first_rank(
-                partial(memorization.save_closest_pairs, picture, matches, images, RealImages(real_set))
-            )
-        return matches.scores()
+    def _examine(self, fakes: list[Tensor], reals: list[Tensor]) -> memorization.Findings:
+        return memorization.examine(*([rows.to(self.device) for rows in each] for each in (fakes, reals)))
 
     def _path_length(self, metric: Metric, images: Images) -> Scores:
         assert isinstance(images, GeneratedImages) and metric.path  # A folder has no mapping.

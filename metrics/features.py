@@ -15,11 +15,12 @@ from dnnlib import UserError, cache_dir
 from metrics.detectors import Detector, as_rgb
 from metrics.frechet_distance import GaussianFit
 from metrics.ranks import in_blocks, on_every_rank, on_first_rank
-from metrics.samples import Images, ImageSet, RealImages
+from metrics.samples import ImageSet
 from torch_utils import persistence
+from torch_utils.pair_sheet import Images, RealImages
 
 CACHE_KIND = "Frugan feature cache"
-CACHE_VERSION = 1  # Raise it whenever a detector's output changes.
+CACHE_VERSION = 2  # Raise it whenever a detector's output, or the decoding of images, changes.
 
 
 @dataclass(frozen=True)

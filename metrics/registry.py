@@ -90,8 +90,8 @@ def check_names(names: Sequence[str]) -> list[Metric]:
     return [METRICS[name] for name in names]
 
 
-def headline(line: Mapping[str, Any]) -> float:
-    """One number for a result line, lower being better."""
+def headline(line: Mapping[str, Any]) -> float | None:
+    """One number for a result line, lower being better. None if a useless generator would win."""
     name, results = line["metric"], line["results"]
     match METRICS[name].family:
         case "inception_score":
@@ -99,7 +99,7 @@ def headline(line: Mapping[str, Any]) -> float:
         case "precision_recall":
             precision, recall = results[f"{name}_precision"], results[f"{name}_recall"]
             return -2 * precision * recall / (precision + recall) if precision + recall else 0.0
-        case "memorization":
-            return results[f"{name}_copy_rate"]
+        case "memorization" | "path_length":
+            return None
         case _:
             return results[name]

@@ -30,24 +30,9 @@ class ImageSet(Protocol):
     @property
     def content_hash(self) -> str: ...
     def __len__(self) -> int: ...
+    def file_name(self, index: int) -> str: ...
     def images(self, indices: Any) -> Any: ...  # uint8 [n, C, H, W]
     def labels(self, indices: Any) -> Any: ...  # [n, label_dim]
-
-
-class Images(Protocol):
-    def __call__(self, indices: Sequence[int]) -> Tensor: ...  # uint8 [n, C, H, W]
-
-
-class RealImages:
-    """A set's n images, followed by their n mirror images."""
-
-    def __init__(self, image_set: ImageSet) -> None:
-        self.image_set = image_set
-
-    def __call__(self, indices: Sequence[int]) -> Tensor:
-        mirrored, originals = np.divmod(indices, self.image_set.num_originals)
-        images = torch.as_tensor(self.image_set.images(originals))
-        return torch.where(torch.from_numpy(mirrored > 0)[:, None, None, None], images.flip(3), images)
 
 
 class ShuffledImages:
@@ -59,6 +44,9 @@ class ShuffledImages:
 
     def __call__(self, indices: Sequence[int]) -> Tensor:
         return torch.as_tensor(self.image_set.images(self.order[list(indices)]))
+
+    def name(self, index: int) -> str:
+        return self.image_set.file_name(int(self.order[index]))
 
 
 @contextmanager
@@ -83,6 +71,9 @@ class GeneratedImages:
 
     def __call__(self, indices: Sequence[int]) -> Tensor:
         return torch.stack([self._group(i // self.group_size)[i % self.group_size] for i in indices])
+
+    def name(self, index: int) -> str:
+        return f"sample {index}"
 
     def inputs(self, group: int) -> tuple[Tensor, Tensor, int]:
         """A group's latents, its labels and the seed of its layer noise."""

@@ -14,15 +14,21 @@ class Rejection(nn.Module):
 
     `batch_size` is the total over all ranks and accumulation rounds, and `ratio` is the paper's λ.
     For ablation, `fixed` holds N at ⌊λB⌋, and `by_score=False` drops the last rows whatever their scores.
+    `group` consecutive samples are ranked together: by default, all that the ranks have in one round.
     """
 
     count: Tensor  # N
 
     def __init__(
-        self, batch_size: int, ratio: float = 0.25, fixed: bool = False, by_score: bool = True
+        self,
+        batch_size: int,
+        ratio: float = 0.25,
+        fixed: bool = False,
+        by_score: bool = True,
+        group: int | None = None,
     ) -> None:
         super().__init__()
-        self.batch_size, self.fixed, self.by_score = batch_size, fixed, by_score
+        self.batch_size, self.fixed, self.by_score, self.group = batch_size, fixed, by_score, group
         self.max_count = math.floor(Fraction(str(ratio)) * batch_size)  # In floats, 0.29 · 100 < 29.
         if not 0 <= ratio < 1:
             raise ValueError(f"λ must be at least 0 and below 1, not {ratio}")
@@ -37,19 +43,23 @@ class Rejection(nn.Module):
             self.count.add_(torch.where(coin < p, 1, -1)).clamp_(0, self.max_count)
 
     def kept(self, logits: Tensor, real: bool, round_index: Tensor | int = 0) -> Tensor:
-        """Which of this rank's samples stay, [b]. The ranking spans all ranks, within one round."""
+        """Which of this rank's samples stay, [b]. N is spread evenly over the groups of the batch."""
         local = logits.shape[0]
         scores = distributed.all_gather(logits.reshape(local, -1).float().mean(1))
         urge = (scores if real else -scores) if self.by_score else torch.zeros_like(scores)
         # A sample's place is the number that would be dropped before it. Of equals, the last goes first.
         position = torch.arange(len(scores), device=scores.device)
         ahead = (urge > urge[:, None]) | ((urge == urge[:, None]) & (position > position[:, None]))
-        rounds, rest = divmod(self.batch_size, len(scores))
-        if rest:
+        if self.batch_size % len(scores):
             raise ValueError(
                 f"got {len(scores)} samples of a batch of {self.batch_size}; drop a short last batch"
             )
-        dropped_now = (self.count + rounds - 1 - round_index) // rounds
+        size = self.group or len(scores)
+        if len(scores) % size:
+            raise ValueError(f"groups of {size} do not divide the {len(scores)} samples of a round")
+        group, groups = (round_index * len(scores) + position) // size, self.batch_size // size
+        ahead = ahead & (group == group[:, None])
+        dropped_now = (self.count + groups - 1 - group) // groups
         first = distributed.rank() * local
         return (ahead.sum(1) >= dropped_now)[first : first + local]
 

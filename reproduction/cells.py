@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from dnnlib import UserError, atomic_path
+from dnnlib.util import without_secrets
 from reproduction import smoke
 from reproduction.tables import DataSet, Flags, Row, Table, spell_flags
-from training.options import largest_divisor
-from training.presets import PRESETS
 
 SCALES = ("full", "smoke")
 SCORING_SEED = 1_000_000  # Not training's, which chose the snapshot and would flatter it.
@@ -38,14 +37,6 @@ class Cell:
     @property
     def score_dir(self) -> Path:
         return self.run_dir / f"scores-{_digest(self.row.score)}"
-
-    def processes(self, offered: int) -> int:
-        """Too many would shrink D's deviation groups, and the run would not be the recipe's."""
-        flags, preset = self.row.train, self.row.preset
-        if preset is PRESETS["auto"] and "--batch" not in flags:
-            return offered  # Its batch follows the processes.
-        group = 1 if preset.backbone == "projected" else preset.deviation_group
-        return largest_divisor(max(int(flags.get("--batch") or preset.batch) // group, 1), offered)
 
     def train_flags(self, data: Path, subset: bool = True) -> Flags:
         flags: Flags = {"--run-dir": str(self.run_dir), "--data": str(data), "--seed": str(self.seed)}
@@ -77,7 +68,9 @@ class Cell:
 
     def finish(self, values: Values, machine: Flags, data_hash: str) -> None:
         record = {
-            "train": spell_flags(self.row.train),
+            "train": spell_flags(
+                {name: value and without_secrets(value) for name, value in self.row.train.items()}
+            ),
             "score": spell_flags(self.row.score),
             "machine": spell_flags(machine),
             "data_hash": data_hash,
@@ -112,7 +105,7 @@ class Selection:
         return Selection(
             table,
             scale,
-            outdir.expanduser().absolute(),
+            outdir.absolute(),
             _pick(table, "row", {row.id: row for row in table.rows}, rows),
             _pick(table, "data set", {each.name: each for each in table.datasets}, datasets),
             None if seeds is None else sorted(set(seeds)),
@@ -148,9 +141,13 @@ def _digest(settings: object) -> str:
 
 
 def _pick(table: Table, kind: str, known: dict[str, Named], wanted: Sequence[str] | None) -> list[Named]:
-    if wanted is None:
+    """Each of `wanted` is one name, whatever it holds, or else a list of names with commas."""
+    if not wanted:
         return list(known.values())
-    for name in wanted or [""]:
+    wanted = [
+        name for text in wanted for name in ([text] if text in known else map(str.strip, text.split(",")))
+    ]
+    for name in wanted:
         if name not in known:
             raise UserError(f"{table.name} has no {kind} {name!r}; choose from {', '.join(known)}")
     return [each for name, each in known.items() if name in wanted]

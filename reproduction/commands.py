@@ -62,7 +62,7 @@ def run(runner: Runner, dry_run: bool, sbatch: Sequence[str] | None) -> None:
 
 def report(table: Table, scale: str | None, outdir: Path, style: str, **filters: Any) -> str:
     """With no `scale`, the full one, unless only a smoke test has results."""
-    if not outdir.expanduser().is_dir():
+    if not outdir.is_dir():
         raise UserError(f"there is no folder {outdir}; give --outdir as it was given to run")
     selections = [Selection.of(table, each, outdir, **filters) for each in ([scale] if scale else SCALES)]
     with_results = (

@@ -14,6 +14,7 @@ import click
 
 from dnnlib import UserError
 from dnnlib.util import format_time, set_torch_defaults, try_lock
+from reproduction import machine
 from reproduction.calling import call, carry_out
 from reproduction.cells import Cell, Selection, Values
 from reproduction.data import DataRoot
@@ -46,11 +47,7 @@ class Runner:
         return self.data.complaint((cell.dataset for cell in cells), exact=self.selection.scale == "full")
 
     def machine_flags(self, cell: Cell) -> Flags:
-        """Those that leave the recipe as it is."""
-        flags = {name: value for name, value in self.machine.items() if name not in cell.row.train}
-        if offered := flags.get("--gpus"):
-            flags["--gpus"] = str(cell.processes(int(offered)))
-        return flags
+        return machine.fit(cell.row, self.machine)
 
     def train_flags(self, cell: Cell) -> Flags:
         subset = self.data.folder is not None

@@ -48,8 +48,8 @@ def job_script(runner: Runner, cells: Sequence[Cell]) -> str:
         runs.setdefault(cell.run_dir, []).append(cell)
     cases = []
     for index, (first, *rest) in enumerate(runs.values()):
-        rows = ",".join(cell.row.id for cell in (first, *rest))
-        filters = [f"--rows={rows}", f"--datasets={first.dataset.name}", f"--seeds={first.seed}"]
+        rows = [f"--rows={cell.row.id}" for cell in (first, *rest)]
+        filters = [*rows, f"--datasets={first.dataset.name}", f"--seeds={first.seed}"]
         cases.append(f"    {index}) cell=({shlex.join(filters)}) ;;")
 
     selection, root = runner.selection, runner.data.folder
@@ -75,7 +75,7 @@ def submit(runner: Runner, cells: Sequence[Cell], options: Sequence[str]) -> str
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with atomic_path(script) as partial:
-            partial.write_text(job_script(runner, cells), encoding="utf-8")
+            partial.write_text(job_script(runner, cells), encoding="utf-8", errors="surrogateescape")
         done = subprocess.run(["sbatch", *options, script.name], cwd=folder, capture_output=True, text=True)
     except OSError as error:
         raise UserError(f"cannot submit the jobs: {error.filename}: {error.strerror}") from error

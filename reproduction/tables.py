@@ -4,15 +4,20 @@ import re
 import shlex
 import tomllib
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
+from dnnlib.cli import LARGEST
+from dnnlib.util import user_path
 from training.presets import PRESETS, Preset
 
 RECIPES = Path(__file__).parent / "recipes"
 DATASETS_FILE = RECIPES / "datasets.toml"
+COUNTS = ("--batch", "--gpus", "--batch-gpu", "--reject-group", "--resolution")
+MOST_RUNS = 1000
 TEXT_KEYS = {"id", "name", "title", "recipe", "extends", "flags", "score"}
 PLACED_BY_THE_CELL = {"--data", "--seed", "--run-dir", "--outdir"}
 
@@ -78,7 +83,7 @@ def built_in_tables() -> dict[str, Table]:
 def find_table(address: str) -> Table:
     """A built-in table's name, or `FILE.toml:NAME`, where a file with one table needs no name."""
     if own := re.fullmatch(r"(.*\.toml)(?::(.*))?", address, re.DOTALL):
-        tables = {table.name: table for table in _read(Path(own[1]).expanduser().absolute())}
+        tables = {table.name: table for table in _read(user_path(own[1]).absolute())}
         name = own[2] or (next(iter(tables)) if len(tables) == 1 else "")
     else:
         tables, name = built_in_tables(), address
@@ -120,11 +125,15 @@ def _table(
             )
     if not isinstance(entry.get("choices", []), list):
         raise ValueError(f"the choices of {name} must be a list")
-    if not isinstance(runs := entry.get("runs", 1), int) or runs < 1:
-        raise ValueError(f"the runs of {name} must be a whole number from 1")
+    if not isinstance(runs := entry.get("runs", 1), int) or not 1 <= runs <= MOST_RUNS:
+        raise ValueError(f"the runs of {name} must be a whole number from 1 to {MOST_RUNS:,}")
     rows = [_row(row, entry, document) for row in entry["rows"]]
     if len({row.id for row in rows}) < len(rows):
         raise ValueError(f"two rows of {name} have one recipe; give one of them an id")
+    if any(not text.isprintable() for text in (name, *(row.id for row in rows))) or ".toml" in name:
+        raise ValueError(
+            f"the name of {name!r} and its rows' ids must be printable, and the name cannot hold .toml"
+        )
     _require_folder_names([*entry["datasets"], *(row.recipe for row in rows)])
     return Table(
         name=name,
@@ -183,14 +192,16 @@ def _check_flags(flags: Flags, recipe: str) -> None:
         raise ValueError(f"{recipe} has {taken[0]}, which reproduce.py sets for each cell")
     if flags.get("--cfg", "auto") not in PRESETS:
         raise ValueError(f"the --cfg of {recipe} is none of {', '.join(PRESETS)}")
-    for name, kind in (("--kimg", float), ("--batch", int), ("--gpus", int)):
-        try:
-            kind(flags.get(name, "1") or "")
-        except ValueError:
-            raise ValueError(f"the {name} of {recipe} is not a number") from None
+    for name, kind in (("--kimg", float), *((name, int) for name in COUNTS)):
+        with suppress(ValueError):
+            if 0 < kind(flags.get(name, "1") or "") <= LARGEST:
+                continue
+        raise ValueError(f"the {name} of {recipe} is not a number above 0 and up to {LARGEST:,}")
 
 
 def _require_folder_names(names: Iterable[str]) -> None:
     for name in names:
-        if name in ("", "..") or Path(name).name != name or "," in name:
-            raise ValueError(f"{name!r} names a folder, so it cannot be a path or hold a comma")
+        if name in ("", "..") or Path(name).name != name or "," in name or not name.isprintable():
+            raise ValueError(
+                f"{name!r} names a folder, so it cannot be a path, or hold a comma or a control character"
+            )

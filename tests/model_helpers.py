@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dnnlib import EasyDict
+from inference.pickle_writer import write_pickle
 from training.networks import fastgan, stylegan2
 from training.snapshots import save_snapshot
 
@@ -64,18 +66,25 @@ def grey_error(path, image):
 
 
 @contextmanager
-def serving(body, status=200, length="true"):
-    """Yield an address, and the list of requests that reach it. `length` is the size announced, or None."""
+def serving(body, status=200, length="true", busy=0, headers=()):
+    """Yield an address, and the list of requests that reach it.
+
+    `length` is the size announced, or None. The first `busy` requests get a 503.
+    """
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             requests.append(self.path)
-            self.send_response(status)
+            self.send_response(503 if len(requests) <= busy else status)
+            for header in headers:
+                self.send_header(*header)
             if length is not None:
                 self.send_header("Content-Length", str(len(body) if length == "true" else length))
             self.end_headers()
-            self.wfile.write(body)
+            self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
 
         def log_message(self, *_):
             pass
@@ -86,3 +95,16 @@ def serving(body, status=200, length="true"):
             yield f"http://127.0.0.1:{server.server_port}/model.pkl", requests
         finally:
             server.shutdown()
+
+
+def pickled(folder, networks):
+    write_pickle(EasyDict(networks, class_names=[], training_set_kwargs=None), folder / "model.pkl")
+    return folder / "model.pkl"
+
+
+class Call:
+    def __init__(self, function, *args):
+        self.call = function, args
+
+    def __reduce__(self):
+        return self.call

@@ -11,7 +11,6 @@ from PIL import Image
 
 from inference import drs
 from inference.filtered_generator import FilteredGenerator
-from metrics import memorization
 from metrics.samples import GeneratedImages
 from tests.helpers import invoke, refusal
 from tests.metrics_helpers import (
@@ -21,6 +20,7 @@ from tests.metrics_helpers import (
     use_small_detectors,
     write_images,
 )
+from torch_utils import pair_sheet
 from training.dataset import ImageFolderDataset
 from training.networks import fastgan, stylegan2
 from training.snapshots import save_snapshot
@@ -98,7 +98,7 @@ def test_the_picture_puts_each_copy_beside_its_original(tmp_path):
     write_images(tmp_path / "copies", random_images(24)[5:7, :, :, ::-1])
     calc("--generated=copies --data=reals --metrics=memorization --outdir=out")
     sheet = np.asarray(Image.open(tmp_path / "out/memorization-copies.png"))
-    tile, gap = memorization.TILE, memorization.GAP
+    tile, gap = pair_sheet.TILE, pair_sheet.GAP
     tiles = [sheet[gap : gap + tile, x : x + tile] for x in (gap, gap + tile, 2 * (gap + tile))]
     assert np.array_equal(tiles[0], tiles[1]) and not np.array_equal(tiles[0], tiles[2])
 

@@ -121,9 +121,10 @@ def test_a_messy_set_equals_its_clean_twin(tmp_path, container):
     assert dataset.native_resolution is None
     for (name, (_, twin, tolerance)), image in zip(cases.items(), everything(dataset), strict=True):
         assert np.abs(image.astype(float) - twin).mean() <= tolerance, name
-    found, converted, ignored, using = dataset.describe()
+    found, converted, scale, ignored, using = dataset.describe()
+    assert "black to white is 0 to 65,535" in scale
     assert found.startswith("Found 26 images")
-    for count in "2 cropped", "1 shrunk", "1 enlarged", "4 scaled", "2 from CMYK", "1 turned", "7 from grey":
+    for count in "2 cropped", "1 shrunk", "1 enlarged", "5 scaled", "2 from CMYK", "1 turned", "7 from grey":
         assert count in converted
     assert ignored.endswith(": notes.txt")
     assert using == "Using 26 of them at 32x32 RGB"
@@ -318,8 +319,7 @@ def test_bad_input_gets_one_clear_line(tmp_path):
     good = write(tmp_path / "good", numbered(3))
     whole = write(tmp_path / "whole.zip", numbered(3)).read_bytes()
     write(tmp_path, {"cut.zip": whole[:-30], "text/a.txt": "", "dead/a.png": "?"})
-    write(tmp_path / "range", {"a.tif": encode(np.float32([[0, 300]]), "TIFF")})
-    write(tmp_path / "dim", {"a.tif": encode(np.int32([[0, 200]]), "TIFF")})
+    write(tmp_path / "nan", {"a.tif": encode(np.float32([[0, np.nan]]), "TIFF")})
     (tmp_path / "empty").mkdir()
     for path, options, message in [
         ("", {}, "path is empty"),
@@ -329,8 +329,7 @@ def test_bad_input_gets_one_clear_line(tmp_path):
         (tmp_path / "cut.zip", {}, "cut short"),
         (good / "000.png", {}, "neither a folder nor a zip"),
         (tmp_path / "dead", {}, "none of the images"),
-        (tmp_path / "range", {}, "from 0 to 300 lie outside 0 to 1"),
-        (tmp_path / "dim", {}, "which value is white"),
+        (tmp_path / "nan", {}, "values are not finite"),
         (good, {"max_size": 4}, "--subset=4 must be from 1 to 3"),
         (good, {"resolution": 24}, "--resolution=24 is not a power of two"),
         (good, {"use_labels": True}, "has no labels"),

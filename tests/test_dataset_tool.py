@@ -191,7 +191,7 @@ def test_an_interrupted_conversion_keeps_what_was_there(tmp_path, dest, mishap, 
 def test_the_users_own_files_are_never_overwritten(tmp_path):
     folder, archive = write(tmp_path / "photos", numbered(2)), write(tmp_path / "photos.zip", numbered(3))
     for source, dest, message in [
-        (folder, archive, "not an output of this tool"),
+        (folder, archive, "not marked as Frugan's own"),
         (archive, folder, "new or empty folder"),
         (archive, archive, "must differ"),
         (folder, folder / "converted", "inside --source"),

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import subprocess
 import sys
 
@@ -55,11 +56,33 @@ def test_a_download_past_the_limit_is_refused(cache, monkeypatch, length):
     assert list(cache.iterdir()) == []
 
 
+def test_a_busy_server_is_asked_again():
+    with serving(BODY, busy=1) as (url, requests):
+        assert download.fetch(url, DIGEST).read_bytes() == BODY
+    assert len(requests) == 2
+
+
+def test_hub_files_follow_the_hubs_variables(tmp_path):
+    def fetch(**variables):
+        script = f"from dnnlib.download import *; print(fetch(hub_url('owner/model', 'weights'), {DIGEST!r}))"
+        env = os.environ | {"HF_HOME": str(tmp_path / "hub")} | variables
+        return subprocess.run(
+            [sys.executable, "-c", script], cwd=ROOT, env=env, capture_output=True, text=True
+        )
+
+    with serving(BODY, busy=1, headers=[("ETag", "1" * 40), ("X-Repo-Commit", "2" * 40)]) as (url, requests):
+        mirror = {"HF_ENDPOINT": url.removesuffix("/model.pkl")}
+        assert "HF_HUB_OFFLINE is set" in fetch(**mirror, HF_HUB_OFFLINE="1").stderr and not requests
+        fetched = fetch(**mirror).stdout
+        assert str(tmp_path / "cache") in fetched and requests[-1] == "/owner/model/resolve/main/weights"
+        assert fetch(**mirror, HF_HUB_OFFLINE="1").stdout == fetched
+
+
 def test_offline_the_message_says_where_the_file_goes(monkeypatch):
     def unreachable(*_, **__):
         raise download.requests.ConnectionError("many lines\nof detail")
 
-    monkeypatch.setattr(download.requests, "get", unreachable)
+    monkeypatch.setattr(download.requests.Session, "get", unreachable)
     url = "https://example.invalid/weights.pth"
     with pytest.raises(UserError, match="no connection") as caught:
         download.fetch(url, DIGEST)

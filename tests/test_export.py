@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
+from dnnlib import outputs
 from inference import exporting
 from tests.helpers import ROOT, invoke, refusal
 from tests.model_helpers import saved_fastgan, saved_stylegan2
@@ -55,13 +56,14 @@ def test_a_pickle_runs_from_its_own_source(tmp_path, monkeypatch):
         assert torch.equal(loaded[name](z, c, noise_mode="const"), images)
     assert torch.equal(loaded["D"](images, c), networks["D"](images, c))
     assert loaded["G"]._init_kwargs["synthesis_kwargs"].conv_clamp is None
-    assert loaded["training_set_kwargs"].keys() == {"class_name", "path", "xflip"}
+    assert loaded["training_set_kwargs"].keys() == {"class_name", "xflip"}
     assert load_networks(tmp_path / "new" / "model.pkl").class_names == ["a", "b"]
 
 
 def check_onnx(tmp_path, path, G, *flags, **options):
     out = tmp_path / "model.onnx"
     invoke("export", f"--network={path}", f"--out={out}", *flags)
+    assert outputs.mark_of(out).kind == "export"
     assert str(ROOT).encode() not in out.read_bytes()
     session = onnxruntime.InferenceSession(out)
     for batch in (1, 5):

@@ -220,3 +220,12 @@ def test_noise_reaches_all_four_feature_maps_of_reals_and_fakes():
     )
     trainer.step(*random_batch(trainer))
     assert shapes == [16, 8, 4, 2] * 3
+
+
+@pytest.mark.parametrize("count", range(7))
+def test_ranking_in_groups_drops_what_rounds_of_that_size_do(count):
+    logits, whole, in_rounds = torch.randn(12, 1), Rejection(12, 0.5, group=4), Rejection(12, 0.5)
+    for rejection in (whole, in_rounds):
+        rejection.count.fill_(count)
+    expected = torch.cat([in_rounds.kept(part, True, index) for index, part in enumerate(logits.split(4))])
+    assert torch.equal(whole.kept(logits, True), expected) and (~expected).sum() == count

@@ -202,22 +202,6 @@ def test_distances_start_at_zero_and_rise_with_blur_and_noise(monkeypatch, tmp_p
 
 
 @pytest.mark.slow
-def test_memorization_flags_copies_and_passes_held_out_images(monkeypatch, tmp_path, faces):
-    use_real_weights(monkeypatch, "dinov2-small")
-    training, held_out = faces[:50], faces[50:]
-    write_images(tmp_path / "training", training)
-
-    def copy_rate(name, images, suffix):
-        write_images(tmp_path / name, images, suffix)
-        flags = ("--data=training", "--metrics=memorization", "--dinov2=small")
-        return calc(f"--generated={name}", *flags)["memorization_copy_rate"]
-
-    assert copy_rate("resaved", training, "jpg") >= 0.95
-    assert copy_rate("mirrored", training[..., ::-1], "jpg") >= 0.95
-    assert copy_rate("held-out", held_out, "png") <= 0.1
-
-
-@pytest.mark.slow
 def test_a_collapsed_generator_has_no_recall(monkeypatch, tmp_path, faces):
     use_real_weights(monkeypatch, "vgg")
     write_images(tmp_path / "reals", faces[:24])

@@ -19,7 +19,7 @@ from torch_fidelity.metric_prc import calculate_precision_recall_full
 from dnnlib import UserError
 from metrics import frechet_distance as frechet
 from metrics import kernel_distance as kernel
-from metrics import memorization, neighbours, precision_recall
+from metrics import neighbours, precision_recall
 from metrics.inception_score import inception_score
 from metrics.perceptual_path_length import slerp
 from metrics.registry import check_names, headline
@@ -148,25 +148,6 @@ def test_nearest_neighbours_do_not_depend_on_the_blocks(probes, points, block):
     torch.testing.assert_close(distances, expected.values.square().float(), atol=1e-4, rtol=0)
 
 
-def test_memorization_finds_copies_and_mirrored_copies():
-    originals, mirrors, novel = torch.randn(3, 40, 128)
-    fakes = torch.cat([originals[:5], mirrors[5:10], novel[:30]]) + 0.05 * torch.randn(40, 128)
-    matches = memorization.match(fakes, torch.cat([originals, mirrors]))
-    assert matches.scores()["copy_rate"] == 0.25
-    assert matches.scores()["distance_ratio"] == pytest.approx(1, abs=0.05)
-    assert matches.indices[:10].tolist() == [*range(5), *range(45, 50)]
-    assert sorted(matches.closest_samples()[:10]) == list(range(10))
-
-
-def test_duplicates_and_symmetric_training_images_do_not_hide_copies():
-    originals = torch.randn(20, 128).repeat(3, 1) + 0.05 * torch.randn(60, 128)
-    mirrors = originals + 0.5 * torch.randn(20, 128).repeat(3, 1)
-    fakes = originals + 0.4 * torch.randn(60, 128)
-    assert memorization.match(fakes, torch.cat([originals, mirrors])).scores()["copy_rate"] == 1
-    with pytest.raises(UserError, match="all one picture"):
-        memorization.match(fakes, originals[:1].repeat(8, 1))
-
-
 def test_slerp_turns_at_a_constant_rate():
     t = torch.tensor([[0.0], [1 / 3], [1.0]])
     points = slerp(torch.tensor([[2.0, 0]]), torch.tensor([[0, 5.0]]), t)
@@ -180,7 +161,6 @@ def test_slerp_turns_at_a_constant_rate():
         ("is50k", {"_mean": 9, "_std": 1}, {"_mean": 8, "_std": 0}),
         ("pr50k3", {"_precision": 0.5, "_recall": 0.5}, {"_precision": 1, "_recall": 0.1}),
         ("pr50k3_full", {"_precision": 0.1, "_recall": 0.1}, {"_precision": 0, "_recall": 0}),
-        ("memorization", {"_copy_rate": 0}, {"_copy_rate": 0.5}),
     ],
 )
 def test_the_headline_is_lower_for_the_better_result(name, better, worse):

@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 import dnnlib
 import legacy
-from dnnlib import EasyDict, UserError
-from inference.pickle_writer import write_pickle
+from dnnlib import UserError
 from tests.helpers import invoke, refusal, relative_error, shared
-from tests.model_helpers import REFERENCE_MODELS, saved_stylegan2, serving, small_networks
+from tests.model_helpers import REFERENCE_MODELS, Call, pickled, saved_stylegan2, serving, small_networks
 from training import models
 from training.models import load_networks
 
@@ -26,11 +25,6 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache" / "downloads"
 
 
-def pickled(folder, networks):
-    write_pickle(EasyDict(networks, class_names=[], training_set_kwargs=None), folder / "model.pkl")
-    return folder / "model.pkl"
-
-
 def same_weights(first, second):
     return all(torch.equal(tensor, second.state_dict()[key]) for key, tensor in first.state_dict().items())
 
@@ -39,14 +33,6 @@ def refused(tmp_path, path):
     line = refusal("generate", f"--network={path}", "--seeds=0", f"--outdir={tmp_path / 'out'}")
     assert path.name in line and not (tmp_path / "out").exists()
     return line
-
-
-class Call:
-    def __init__(self, function, *args):
-        self.call = function, args
-
-    def __reduce__(self):
-        return self.call
 
 
 @pytest.mark.parametrize("name", REFERENCE_MODELS)
@@ -90,7 +76,11 @@ def test_a_run_folder_gives_its_best_snapshot_or_else_its_newest(tmp_path, capsy
         saved_stylegan2(run, name=name)
     assert load_networks(run).path.name == names[1]
     assert f"{names[1]}, the newest" in capsys.readouterr().out
-    (run / "best.json").write_text(json.dumps({"snapshot": names[0], "metric": "fid50k_full", "value": 31.5}))
+    best = {"snapshot": names[0], "metric": "fid50k_full", "value": 31.5}
+    (run / "best.json").write_text(json.dumps(best | {"scored_up_to": names[0]}))
+    assert load_networks(run).path.name == names[1]
+    assert "was not scored against" in capsys.readouterr().out
+    (run / "best.json").write_text(json.dumps(best | {"scored_up_to": names[1]}))
     assert load_networks(run).path.name == names[0]
     assert "best snapshot (fid50k_full 31.5)" in capsys.readouterr().out
     (run / names[0]).unlink()

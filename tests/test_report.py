@@ -1,5 +1,6 @@
 """report.html, its exhibits, and report.py."""
 
+import io
 import json
 import shutil
 
@@ -8,13 +9,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from PIL import Image
 
 from benchmarks.synthetic import random_batch
 from tests.builders import PROJECTED, set_p, trainer_for
 from tests.helpers import invoke, refusal
 from tests.metrics_helpers import random_images, use_small_detectors, write_images
 from tests.train_helpers import TINY, ticks
-from training.dataset import ImageFolderDataset
 from training.report import charts, page, probes
 from training.report.exhibits import D_VIEW, Exhibit
 from training.report.page import _metric_charts
@@ -51,32 +52,46 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
-def open_alone(browser, path, folder):
-    """Away from the run's other files, and failing on any request or error."""
-    copy, tab, trouble = shutil.copy(path, folder / "moved.html"), browser.new_page(), []
-    tab.on(
-        "request", lambda request: request.url.startswith(("data:", copy.as_uri())) or trouble.append(request)
-    )
+def open_page(browser, path):
+    """Fails on any error, and on any request that leaves the page's folder."""
+    tab, trouble, allowed = browser.new_page(), [], ("data:", path.parent.as_uri().partition("%")[0])
+    tab.on("request", lambda request: request.url.startswith(allowed) or trouble.append(request))
     tab.on("console", trouble.append)
-    tab.goto(copy.as_uri())
+    tab.goto(path.as_uri())
     assert trouble == []
     assert tab.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
     assert tab.evaluate("document.documentElement.scrollWidth <= innerWidth")
     return tab
 
 
-def test_the_page_of_a_run_in_a_browser(runs, browser, tmp_path):
+def shown_as(tab, selector):
+    """The pixels on the screen, [3, 8, 8]."""
+    shot = Image.open(io.BytesIO(tab.locator(selector).screenshot())).convert("RGB")
+    return np.asarray(shot.resize((8, 8), Image.Resampling.NEAREST), int).transpose(2, 0, 1)
+
+
+def test_training_images_show_beside_the_run_and_not_in_a_copy_of_the_page(runs, browser, tmp_path):
+    third = "#samples tr:last-child td:nth-of-type(3) .tile"
+    expected = np.asarray(Image.open(runs / HOSTILE / "reals.png"))[:8, 16:24].transpose(2, 0, 1)
+    assert np.abs(shown_as(open_page(browser, runs / HOSTILE / "report.html"), third) - expected).mean() < 15
+    alone = browser.new_page()
+    alone.goto(shutil.copy(runs / HOSTILE / "report.html", tmp_path / "moved.html").as_uri())
+    assert shown_as(alone, third).std() < 1
+    loaded = "all => all.map(row => [...row.querySelectorAll('img')].some(image => image.naturalWidth))"
+    assert alone.locator("#view tr, #nearest").evaluate_all(loaded) == [False, False, True]
+    assert alone.locator("#samples tr").evaluate_all(loaded)[-2:] == [True, False]
+
+
+def test_the_page_of_a_run_in_a_browser(runs, browser):
     run = runs / HOSTILE
-    tab = open_alone(browser, run / "report.html", tmp_path)
+    tab = open_page(browser, run / "report.html")
     assert tab.title() == tab.inner_text("h1") == HOSTILE
-    assert HOSTILE in tab.inner_text("#view") and f"{HOSTILE}/<b>" in tab.inner_text("#nearest").replace(
-        '"é2', '"é'
-    )
+    assert HOSTILE in tab.inner_text("#view") and "samples" in tab.inner_text("#nearest p >> nth=0")
     titles = " ".join(tab.locator("figcaption").all_inner_texts())
     for expected in ("D's scores", "η,", "p,", "T,", "N,", "G's loss", "fd_dinov2", "memorization_copy_rate"):
         assert expected in titles
     assert tab.locator("#view .marked").count() == 2  # N is fixed at 1, on each side.
-    assert tab.locator("#nearest .pairs").count() == 1
+    assert tab.locator("#nearest .pairs").count() == 2
 
     # The ring is on the lowest score, and the curve of G's loss has each tick's value.
     scores = [json.loads(line)["results"]["fd_dinov2"] for line in (run / "metric-fd_dinov2.jsonl").open()]
@@ -92,7 +107,7 @@ def test_the_page_of_a_run_in_a_browser(runs, browser, tmp_path):
 
 def test_several_runs_on_one_page(runs, browser, tmp_path):
     invoke("report", runs, f"--out={tmp_path / 'both.html'}")
-    tab = open_alone(browser, tmp_path / "both.html", tmp_path)
+    tab = open_page(browser, tmp_path / "both.html")
     assert tab.locator("#samples h3").all_inner_texts() == [HOSTILE, "other"]
     colours = tab.locator("svg[aria-label^='p,'] g").evaluate_all(
         "all => all.map(g => g.getAttribute('stroke'))"
@@ -147,15 +162,6 @@ def test_the_view_marks_the_best_reals_and_worst_fakes_and_leaves_no_trace(backb
     reals, fakes = (strip for strip in strips if strip.captions)
     assert reals.marks == fakes.marks[::-1] == ["rejected"] * 2 + [""] * 6
     assert list(map(float, reals.captions)) == sorted(map(float, reals.captions), reverse=True)
-
-
-def test_the_nearest_search_finds_a_mirrored_copy(tmp_path):
-    reals = random_images(5, 64)
-    search = probes.NearestSearch(ImageFolderDataset(write_images(tmp_path, reals)))
-    samples = np.concatenate([random_images(3, 64, seed=1), reals[3:4, :, :, ::-1]])
-    sample, real = search.exhibit(samples, kimg=1).strips
-    assert (float(sample.captions[0]), real.captions[0]) == (0, "0003.png, mirrored")
-    assert sample.tiles[0].tobytes() == real.tiles[0].tobytes()
 
 
 @settings(max_examples=100, deadline=None, derandomize=True, database=None)

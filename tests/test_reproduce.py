@@ -4,17 +4,23 @@ import csv
 import io
 import json
 import os
+import re
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import time
+from dataclasses import asdict
 
 import pytest
 
+import train
+from benchmarks.synthetic import config_for
 from dnnlib.util import try_lock
+from reproduction import machine
 from reproduction.cells import Selection
-from reproduction.tables import find_table
+from reproduction.tables import built_in_tables, find_table, spell_flags
 from tests.helpers import command, invoke, refusal, run
 from tests.metrics_helpers import LASTING_CACHE, random_images, use_small_detectors, write_images
 from tests.train_helpers import assert_same_state, wait_until
@@ -101,12 +107,68 @@ def test_the_machine_never_changes_a_recipe():
         lines = invoke("reproduce", "run", *arguments, "--dry-run").stdout.splitlines()
         return [line.split() for line in lines if "train.py" in line]
 
-    rows = ["--rows=diffaug,insgen,projected", "--datasets=AnimalFace-dog"]
-    assert [line[-1] for line in trainings("qaddrs-1", *rows, "--gpus=16")] == [
-        f"--gpus={n}" for n in (1, 8, 16)
+    def fitted(rows, *flags):
+        found = trainings("qaddrs-1", f"--rows={rows}", "--datasets=AnimalFace-dog", *flags)
+        return [
+            " ".join(word for word in line if word.startswith(("--gpus", "--batch-gpu", "--reject-g")))
+            for line in found
+        ]
+
+    assert fitted("diffaug,insgen,projected", "--gpus=16") == [
+        "--gpus=1 --batch-gpu=4",
+        "--gpus=8 --batch-gpu=8",
+        "--gpus=2 --batch-gpu=32",
     ]
+    assert fitted("insgen-qaddrs", "--gpus=3", "--batch-gpu=64") == [
+        "--gpus=2 --batch-gpu=32 --reject-group=8"
+    ]
+    assert fitted("projected", "--batch-gpu=64") == ["--gpus=1 --batch-gpu=32"]
+    for row, size in (("projected", 16), ("insgen", 4), ("diffaug", 2)):
+        assert "would change what" in refusal(
+            "reproduce", "run", "qaddrs-1", f"--rows={row}", f"--batch-gpu={size}", "-n"
+        )
     compiled, eager = trainings("study-fast-path", "--seeds=0", "--compile=off")
     assert "--compile=on" in compiled and "--compile=off" in eager
+
+
+@pytest.mark.parametrize("offer", [{"--gpus": "16"}, {"--gpus": "3"}, {"--gpus": "8", "--batch-gpu": "32"}])
+def test_every_built_in_recipe_resolves_alike_on_any_machine(offer):
+    def trained(flags):
+        parsed = train.main.make_context("train", spell_flags(flags)).params
+        given = {
+            name: list(x) if isinstance(x, tuple) else x for name, x in parsed.items() if name != "resolution"
+        }
+        config = config_for(256, ranks=parsed["gpus"] or 1, **given)
+        experiment, at_once = (
+            asdict(config.experiment),
+            config.execution.batch_gpu * config.execution.num_gpus,
+        )
+        if rejection := experiment["loss_kwargs"].get("rejection"):
+            rejection["group"] = rejection["group"] or at_once
+        return experiment | {
+            "description": "projected" in experiment["D_kind"] and config.execution.batch_gpu
+        }
+
+    for row in (row for table in built_in_tables().values() for row in table.rows):
+        assert trained(row.train | machine.fit(row, offer)) == trained(row.train), row.id
+
+
+def test_the_auto_preset_keeps_its_batch(own):
+    own.write_text(RECIPES.replace("--cfg=demo", "").replace("--batch=4", ""))
+    assert "train.py" in (lines := invoke("reproduce", "run", own, "--gpus=4", "-n").stdout)
+    assert not any("--gpus" in line for line in lines.splitlines() if "train.py" in line)
+
+
+def test_any_row_id_reaches_its_slurm_task(own):
+    text = RECIPES.replace("rejecting", "none").replace(
+        '{ recipe = "plain",', '{ id = "a, b", recipe = "plain",'
+    )
+    own.write_text(text)
+    script = invoke("reproduce", "run", own, "--slurm", "--seeds=0", "-n").stdout
+    tasks = [shlex.split(found) for found in re.findall(r"cell=\((.*)\) ;;", script)]
+    for filters, recipe in zip(tasks, ("plain", "none"), strict=True):
+        lines = invoke("reproduce", "run", own, *filters, "-n").stdout
+        assert "1 of 1 cells" in lines and f"/{recipe}-" in lines
 
 
 @pytest.mark.slow

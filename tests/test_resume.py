@@ -16,7 +16,9 @@ from tests.metrics_helpers import use_small_detectors
 from tests.train_helpers import (
     BACKBONES,
     TINY,
+    assert_same_run,
     assert_same_state,
+    at_iteration,
     backbone_flags,
     history,
     second_rank,
@@ -30,31 +32,6 @@ from training import demo, trainer, training_loop
 from training.stopping import EXIT_UNFINISHED
 
 SHORT = [*TINY, "--kimg=0.12", "--tick=0.02", "--snap=2"]
-
-
-def logged_ticks(run_dir):
-    return [
-        line.split()[1] for line in (run_dir / "log.txt").read_text().splitlines() if line.startswith("tick ")
-    ]
-
-
-def assert_same_run(first, second):
-    assert_same_state(first, second)
-    assert history(first) == history(second)
-    assert logged_ticks(first) == logged_ticks(second)
-    assert {p.name for p in first.glob("[!.et]*")} == {p.name for p in second.glob("[!.et]*")}
-
-
-def at_iteration(monkeypatch, iteration, action):
-    """Do `action(trainer)` once, just after that iteration."""
-    step, pending = trainer.Trainer.step, [action]
-
-    def stepping(self, *batch):
-        step(self, *batch)
-        if self.iteration == iteration and pending:
-            pending.pop()(self)
-
-    monkeypatch.setattr(trainer.Trainer, "step", stepping)
 
 
 @pytest.fixture(scope="module")
@@ -241,7 +218,7 @@ def test_changes_are_named(copied, tmp_path):
 
 def test_a_folder_with_other_files_of_a_run_is_not_overwritten(copied):
     (copied / "training_options.json").unlink()
-    assert "another run's files" in refusal("train", *SHORT, f"--run-dir={copied}")
+    assert "files that a new run would change" in refusal("train", *SHORT, f"--run-dir={copied}")
 
 
 def test_nonfinite_weights_stop_the_run_with_the_last_state_intact(unbroken, tmp_path, monkeypatch):

@@ -12,9 +12,13 @@ import pytest
 import torch
 from PIL import Image
 
+from inference.drs import RejectionSampler
+from tests.dataset_samples import numbered, write
 from tests.helpers import ROOT, command, invoke, refusal, relative_error, shared
 from tests.metrics_helpers import use_small_detectors
+from tests.model_helpers import grey_error, seed_z
 from tests.train_helpers import TINY, assert_same_state, backbone_flags, ticks
+from torch_utils.diffusion import ForwardDiffusion
 from training import demo, trainer
 from training.models import load_networks
 
@@ -158,14 +162,14 @@ def test_bad_input_gets_one_line_and_no_run_folder(flags, cause, tmp_path):
         ("auto", 1, (16, 16, 4, 16384, 0.0025, 0.8192, 5, 0.05, 2, 25000)),
         ("auto", 8, (64, 8, 4, 16384, 0.0025, 0.2048, 20, 0.05, 2, 25000)),
         ("auto", 5, (60, 12, 4, 16384, 0.0025, 13.1072 / 60, 18.75, 0.05, 2, 25000)),
-        ("stylegan2", 1, (32, 4, 4, 32768, 0.002, 10, 10, None, 8, 25000)),
-        ("paper256", 8, (64, 8, 8, 16384, 0.0025, 1, 20, None, 8, 25000)),
-        ("paper256", 16, (64, 4, 4, 16384, 0.0025, 1, 20, None, 8, 25000)),
-        ("paper512", 1, (64, 8, 8, 32768, 0.0025, 0.5, 20, None, 8, 25000)),
-        ("paper1024", 2, (32, 4, 4, 32768, 0.002, 2, 10, None, 8, 25000)),
+        ("stylegan2", 1, (32, 4, 4, 32768, 0.002, 10, 10, 0.05, 8, 25000)),
+        ("paper256", 8, (64, 8, 8, 16384, 0.0025, 1, 20, 0.05, 8, 25000)),
+        ("paper256", 16, (64, 4, 4, 16384, 0.0025, 1, 20, 0.05, 8, 25000)),
+        ("paper512", 1, (64, 8, 8, 32768, 0.0025, 0.5, 20, 0.05, 8, 25000)),
+        ("paper1024", 2, (32, 4, 4, 32768, 0.002, 2, 10, 0.05, 8, 25000)),
         ("cifar", 2, (64, 32, 32, 32768, 0.0025, 0.01, 500, 0.05, 2, 100000)),
-        ("low_shot", 1, (8, 8, 4, 32768, 0.002, 10, 10, None, 2, 300)),
-        ("insgen", 8, (64, 8, 8, 16384, 0.0025, 1, 20, None, 8, 25000)),
+        ("low_shot", 1, (8, 8, 4, 32768, 0.002, 10, 10, 0.05, 2, 300)),
+        ("insgen", 8, (64, 8, 8, 16384, 0.0025, 1, 20, 0.05, 8, 25000)),
     ],
 )
 def test_presets_have_their_published_values(cfg, gpus, expected):
@@ -200,6 +204,114 @@ def test_presets_have_their_published_values(cfg, gpus, expected):
 def test_what_aug_means(flags, names, target, ada_kimg):
     resolved = options(*flags)
     assert (pipes(resolved), resolved["ada_target"], resolved["ada_kimg"]) == (names, target, ada_kimg)
+
+
+def test_a_half_life_that_the_user_gives_is_ramped_only_where_the_preset_says():
+    assert [options(f"--cfg={cfg}", "--ema-kimg=1")["ema_rampup"] for cfg in ("paper256", "auto")] == [
+        None,
+        0.05,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--batch-gpu=1"], "ranks 1 of the 4 samples at a time"),
+        (["--batch-gpu=2", "--reject-lambda=0.75"], "ranks 2 of the 4"),
+        (["--reject-group=1"], "--reject-group=1, QADDRS ranks 1"),
+        (["--reject-group=3"], "does not divide"),
+        (["--reject-group=2", "--reject=none"], "no effect"),
+    ],
+)
+def test_qaddrs_refuses_passes_in_which_it_cannot_rank(flags, cause):
+    assert cause in refusal("train", *TINY, *flags, "--dry-run")
+
+
+def test_neither_a_continued_run_nor_the_memory_hint_leads_there(tmp_path, monkeypatch):
+    invoke("train", *TINY, "--batch-gpu=1", "--gpus=4", "--dry-run")
+    invoke("train", *TINY, "--batch-gpu=2", "--kimg=0.004", f"--run-dir={tmp_path}")
+    assert "QADDRS ranks 1" in refusal("train", f"--resume={tmp_path}", "--batch-gpu=1")
+    monkeypatch.setattr(trainer.Trainer, "step", lambda *_: torch.empty(2**50))
+    assert "try a lower --resolution" in refusal("train", f"--resume={tmp_path}", "--kimg=1")
+
+
+def train_on_labels(folder, labels, *flags):
+    data = write(
+        folder / "set",
+        numbered(4) | {"dataset.json": {"labels": list(zip(numbered(4), labels, strict=True))}},
+    )
+    invoke(
+        "train",
+        *TINY,
+        f"--data={data}",
+        "--cond=1",
+        "--metrics=none",
+        "--kimg=0.004",
+        *flags,
+        f"--run-dir={folder / 'run'}",
+    )
+    return ["generate", f"--network={folder / 'run'}", "--seeds=0", f"--outdir={folder}"]
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 1, 2], [[0, 1, 0], [0, 0, 1]] * 2])
+def test_a_class_that_never_trained_is_refused(tmp_path, labels):
+    generate = train_on_labels(tmp_path, labels)
+    invoke("export", generate[1], f"--out={tmp_path / 'model.pkl'}")
+    for network in (generate[1], f"--network={tmp_path / 'model.pkl'}"):
+        assert "no training image had class 0: give --class one of 1, 2" in refusal(
+            *generate, network, "--class=0"
+        )
+    assert "no class" in refusal(*generate, "--class=1,0,0")
+    invoke(*generate, "--class=2")
+
+
+def test_so_is_one_that_the_subset_left_out(tmp_path):
+    generate = train_on_labels(tmp_path, ["a", "b", "c", "d"], "--subset=2")
+    kept = sorted("abcd"[index] for index in np.random.RandomState(0).permutation(4)[:2])
+    assert refusal(*generate, f"--class={min(set('abcd') - set(kept))}").endswith(f"one of {', '.join(kept)}")
+
+
+def test_a_model_of_measurements_takes_a_vector(tmp_path):
+    generate = train_on_labels(tmp_path, [[0.5, -1], [1, 0], [2, 3], [0, 0]])
+    for flags in ([], ["--class=1"], ["--class=1,2,3"], ["--class=1,nan"]):
+        assert "vectors of 2" in refusal(*generate, *flags)
+    invoke(*generate, "--class=-0.5,2")
+    G = load_networks(tmp_path / "run").G_ema
+    expected = G(seed_z([0], G.z_dim), torch.tensor([[-0.5, 2]]), noise_mode="const")[0]
+    assert grey_error(tmp_path / "seed0000.png", expected) <= 1
+
+
+@pytest.mark.parametrize("backbone", ["stylegan2", "fastgan"])
+def test_drs_shows_d_what_dani_showed_it_at_t_0(backbone, tmp_path, monkeypatch):
+    losses, step = [], trainer.Trainer.step
+    monkeypatch.setattr("torch_utils.overfitting.signs", torch.sigmoid)  # So that p rises.
+    monkeypatch.setattr(
+        trainer.Trainer, "step", lambda self, *batch: (step(self, *batch), losses.append(self.loss))
+    )
+    flags = [*backbone_flags(backbone, tmp_path), "--aug=noaug,dani", "--precision=fp32", "--kimg=0.016"]
+    invoke("train", *flags, f"--run-dir={tmp_path / 'run'}")
+    assert losses[-1].controller.p > 0.5
+    monkeypatch.setattr(
+        ForwardDiffusion, "draw_t", lambda _, x, *__: torch.zeros(len(x), 1, dtype=torch.long)
+    )
+    calls, score = [], RejectionSampler.score
+    monkeypatch.setattr(
+        RejectionSampler,
+        "score",
+        lambda self, *args: calls.append((args, score(self, *args))) or calls[-1][1],
+    )
+    use_small_detectors(monkeypatch)
+    drs = [
+        f"--network={tmp_path / 'run'}",
+        "--drs",
+        "--drs-burn-in=4",
+        "--drs-percentile=0",
+        f"--outdir={tmp_path}",
+    ]
+    for script, flag in (("generate", "--seeds=0"), ("calc_metrics", "--num-gen=2")):
+        invoke(script, *drs, flag)
+        inputs, logits = calls[-1]
+        assert relative_error(logits, losses[-1].eval().discriminate(*inputs).mean(1)) < 1e-4
 
 
 def test_help_and_a_dry_run_do_not_import_torch():

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from tests.helpers import command
-from training.checkpoints import PATTERN
+from training import trainer
 
 COMMON = ["--device=cpu", "--batch=4", "--aug=dani", "--reject=qaddrs", "--ada-kimg=0.03", "--target=0"]
 STYLEGAN2 = ["--cfg=demo", "--resolution=8", "--cbase=64", "--cmax=8"]
@@ -31,7 +31,7 @@ def backbone_flags(name, folder):
 
 
 def states(run_dir):
-    return sorted(run_dir.glob(PATTERN))
+    return sorted(run_dir.glob("training-state-*.safetensors"))
 
 
 def assert_same_state(first, second):
@@ -79,3 +79,28 @@ def wait_until(condition, process, seconds=300):
 def tick_count(run_dir):
     path = run_dir / "stats.jsonl"
     return path.read_text().count("\n") if path.exists() else 0
+
+
+def logged_ticks(run_dir):
+    return [
+        line.split()[1] for line in (run_dir / "log.txt").read_text().splitlines() if line.startswith("tick ")
+    ]
+
+
+def assert_same_run(first, second):
+    assert_same_state(first, second)
+    assert history(first) == history(second)
+    assert logged_ticks(first) == logged_ticks(second)
+    assert {p.name for p in first.glob("[!.et]*")} == {p.name for p in second.glob("[!.et]*")}
+
+
+def at_iteration(monkeypatch, iteration, action):
+    """Do `action(trainer)` once, just after that iteration."""
+    step, pending = trainer.Trainer.step, [action]
+
+    def stepping(self, *batch):
+        step(self, *batch)
+        if self.iteration == iteration and pending:
+            pending.pop()(self)
+
+    monkeypatch.setattr(trainer.Trainer, "step", stepping)

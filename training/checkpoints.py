@@ -7,14 +7,17 @@ import torch
 
 from dnnlib import UserError
 from torch_utils import distributed, persistence
-from training.history import STATS
+from training import history, run_files
 from training.run_folder import RunFolder
 from training.trainer import Trainer
 
 KIND = "Frugan training state"
-FORMAT_VERSION = 1
-PATTERN = "training-state-*.safetensors"
+FORMAT_VERSION = 2
 KEPT = 2
+
+
+class Diverged(UserError):
+    """A weight is not finite."""
 
 
 @dataclass
@@ -24,7 +27,10 @@ class Ledger:
     tick: int = 0  # The next to be written.
     tick_start_images: int = 0
     seconds: float = 0.0
-    last_snapshot: str | None = None
+    refresh_seconds: float = 0.0  # How long the last snapshot, with its state and report, took to write.
+    last_snapshot: str | None = None  # Of those that stay.
+    interims: list[str] = field(default_factory=list)  # The other snapshots that may be on disk.
+    interim_is_newest: bool = False
     unscored: bool = False  # The last snapshot still awaits its metrics.
     bests: dict[str, dict[str, Any]] = field(default_factory=dict)  # By protocol, the latest last.
     log_lengths: dict[str, int] = field(default_factory=dict)
@@ -33,8 +39,14 @@ class Ledger:
     def best(self) -> dict[str, Any] | None:
         return next(reversed(self.bests.values()), None)
 
+    @property
+    def newest_snapshot(self) -> str | None:
+        return self.interims[-1] if self.interim_is_newest else self.last_snapshot
+
     def is_settled(self, snapshot: str) -> bool:
         """Whether training is done with this snapshot, and will not write or score it again."""
+        if snapshot in self.interims or not snapshot.startswith(run_files.SNAPSHOT_PREFIX):
+            return True
         return snapshot < (self.last_snapshot or "") or (snapshot == self.last_snapshot and not self.unscored)
 
 
@@ -43,24 +55,24 @@ def require_finite(trainer: Trainer) -> None:
     weights = {name: tensor for name, tensor in trainer.tensors().items() if not name.startswith("adam.")}
     finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
     if not all(finite):
-        raise UserError(
+        raise Diverged(
             f"training diverged by {trainer.images_shown / 1000:g} kimg: "
             f"{list(weights)[finite.index(False)].removeprefix('loss.')} is not finite. The last good state "
             "is intact; continue with --precision=fp32, or start again with a lower --glr and --dlr"
         )
 
 
-def save(trainer: Trainer, ledger: Ledger, folder: RunFolder) -> None:
-    """All ranks call this together."""
+def save(trainer: Trainer, ledger: Ledger, folder: RunFolder, info: dict[str, Any]) -> None:
+    """All ranks call this together. With a snapshot's `info`, the state can stand in for one."""
     trainer.stats.synchronise()
     require_finite(trainer)
     if not folder.writer:
         return
     ledger.log_lengths = folder.log_lengths()
     header = {"iteration": trainer.iteration, "ledger": asdict(ledger), "stats": trainer.stats.totals}
-    path = folder.path / PATTERN.replace("*", f"{trainer.images_shown:012}")
-    persistence.save(path, KIND, FORMAT_VERSION, trainer.tensors(), header)
-    for old in sorted(other for other in folder.path.glob(PATTERN) if other <= path)[:-KEPT]:
+    path = folder.path / run_files.state_name(trainer.images_shown)
+    persistence.save(path, KIND, FORMAT_VERSION, trainer.tensors(), header | {"info": info})
+    for old in [other for other in run_files.states(folder.path) if other <= path][:-KEPT]:
         old.unlink()
 
 
@@ -74,11 +86,16 @@ def restore(trainer: Trainer, folder: RunFolder) -> Ledger | None:
         return None
     distributed.broadcast_(trainer.tensors().values())
     trainer.iteration, trainer.stats.totals = header["iteration"], header["stats"]
-    return Ledger(**header["ledger"])
+    ledger = Ledger(**header["ledger"])
+    # Format 1 ranked by any metric.
+    ledger.bests = {
+        key: best for key, best in ledger.bests.items() if not best["metric"].startswith(history.UNRANKED)
+    }
+    return ledger
 
 
 def _read_newest(trainer: Trainer, folder: RunFolder) -> dict[str, Any] | None:
-    paths = sorted(folder.path.glob(PATTERN), reverse=True)
+    paths = run_files.states(folder.path)[::-1]
     for index, path in enumerate(paths):
         try:
             tensors, header = persistence.load(path, KIND, FORMAT_VERSION)
@@ -89,13 +106,9 @@ def _read_newest(trainer: Trainer, folder: RunFolder) -> dict[str, Any] | None:
             damaged.rename(damaged.with_suffix(".damaged"))
         trainer.load_tensors(tensors)
         return header
-    if paths or has_progress(folder):
+    if paths or run_files.snapshots(folder.path) or (folder.path / history.STATS).exists():
         cause = "every training state is truncated or damaged" if paths else "there is no training state"
         raise UserError(
             f"{folder.path} cannot continue: {cause}. To fine-tune in a new run, give --resume a snapshot"
         )
     return None
-
-
-def has_progress(folder: RunFolder) -> bool:
-    return any(next(folder.path.glob(pattern), None) for pattern in (STATS, "network-snapshot-*", PATTERN))

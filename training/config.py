@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
+from dnnlib.outputs import OPTIONS_FILE
+from dnnlib.util import without_secrets
 
-OPTIONS_FILE = "training_options.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 Kwargs = dict[str, Any]  # Constructor arguments, as JSON values.
 
@@ -72,8 +73,12 @@ class Config:
     flags: Kwargs  # Those that the user gave.
 
     def to_json(self) -> str:
-        flat = {"format_version": FORMAT_VERSION} | asdict(self.experiment) | asdict(self.execution)
-        return json.dumps(flat | {"flags": self.flags}, indent=2) + "\n"
+        flat: Kwargs = {"format_version": FORMAT_VERSION} | asdict(self.experiment) | asdict(self.execution)
+        flags = dict(self.flags)
+        for table, name in ((flat, "finetune_from"), (flags, "resume")):
+            if table.get(name):
+                table[name] = without_secrets(table[name])
+        return json.dumps(flat | {"flags": flags}, indent=2) + "\n"
 
     @staticmethod
     def read(run_dir: Path) -> "Config":
@@ -82,12 +87,14 @@ class Config:
             flat = json.loads(path.read_bytes())
             if flat["format_version"] > FORMAT_VERSION:
                 raise UserError(f"{path} was written by a later Frugan; upgrade to continue this run")
+            if flat["format_version"] == 1:  # It scaled each image of more than 8 bits by its type.
+                flat["training_set_kwargs"] = {"value_range": "full"} | flat["training_set_kwargs"]
             return Config(
                 Experiment(**{field.name: flat[field.name] for field in fields(Experiment)}),
                 Execution(**{field.name: flat[field.name] for field in fields(Execution)}),
                 flat["flags"],
             )
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"cannot read {path}: {error}") from error
         except (KeyError, TypeError) as error:
             raise UserError(

@@ -1,5 +1,6 @@
 """A folder or zip of images, as people have it, served as squares of one size."""
 
+import copy
 import hashlib
 import statistics
 from collections import Counter
@@ -10,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from dnnlib import UserError
-from training.data import survey
+from training.data import depth, survey
 from training.data.faults import explain, refuse_if_many, skipped_lines
-from training.data.files import open_files, printable
-from training.data.images import MODE_OF_CHANNELS, decode, open_image
+from training.data.files import open_files, printable, some_of
+from training.data.images import DEEP, MODE_OF_CHANNELS, decode, describe_conversions, open_image
 from training.data.labels import LABEL_FILE, Labels, NoLabels, read_labels
 from training.data.parallel import parallel_map
 from training.data.transforms import (
@@ -33,7 +34,8 @@ class ImageFolderDataset:
     """Images in the order of their names, followed by their mirror images if `xflip` is set.
 
     `verify=True` decodes every image first and leaves out those that fail. `verify=False` reads a sample
-    of headers, which is enough for a dry run.
+    of headers, which is enough for a dry run. `value_range` gives black and white for images of more than
+    8 bits, and by default follows their values. `keep_samples` and `unfiltered` are those of `open_files`.
     """
 
     def __init__(
@@ -46,15 +48,19 @@ class ImageFolderDataset:
         random_seed: int = 0,
         num_channels: int | None = None,
         verify: bool = True,
+        value_range: depth.ValueRange | None = None,
+        keep_samples: bool = False,
+        unfiltered: bool = False,
     ) -> None:
         if resolution is not None and not is_resolution(resolution):
             raise UserError(f"--resolution={resolution} is not {RESOLUTION_RULE}")
         if num_channels is not None and num_channels not in MODE_OF_CHANNELS:
             raise UserError(f"images can have 1 or 3 channels, not {num_channels}")
-        self._files = open_files(path)
+        self._files = open_files(path, keep_samples, unfiltered)
         self.path = self._files.path
         self.name = printable(self.path.resolve().name if self.path.is_dir() else self.path.stem)
         self.xflip = xflip
+        self.left_out_any = bool(self._files.own_output or self._files.repeats)
 
         self._facts, self._faults = (survey.inspect if verify else survey.glance)(self._files)
         refuse_if_many(self._faults, len(self._facts) + len(self._faults), self.path)
@@ -66,6 +72,10 @@ class ImageFolderDataset:
         self.native_resolution = sides.pop() if len(sides) == 1 else None
         self.resolution = resolution or self._supported_resolution()
         self.num_channels = num_channels or (1 if all(facts.grey for facts in self._facts.values()) else 3)
+        self.has_deep_images = any(DEEP in facts.conversions for facts in self._facts.values())
+        levels = [facts.levels for facts in self._facts.values() if facts.levels]
+        self.value_range = (self.has_deep_images and value_range) or depth.range_of_set(levels)
+        self._range_is_known = bool(self.has_deep_images and (value_range or levels))
         self._labels: Labels | None = read_labels(self._files, self._names) if use_labels else None
         self.label_dim = self._labels.dim if self._labels else 0
         self.class_names = self._labels.class_names if self._labels else []
@@ -78,11 +88,19 @@ class ImageFolderDataset:
     def __len__(self) -> int:
         return self.num_originals * (2 if self.xflip else 1)
 
+    def whole(self) -> "ImageFolderDataset":
+        """Without `max_size` and `xflip`, and without checking every image again."""
+        whole = copy.copy(self)
+        whole.xflip, whole._chosen = False, np.arange(len(self._names))
+        for cached in ("content_hash", "classes_in_use"):
+            vars(whole).pop(cached, None)
+        return whole
+
     def image(self, index: int) -> np.ndarray:
         """uint8 [C, H, W], as a read-only view. Safe to call from several threads."""
         name = self._names[self._positions([index])[0]]
         try:
-            image = decode(open_image(self._files.read(name)), self.num_channels)
+            image = decode(open_image(self._files.read(name)), self.num_channels, self.value_range)
         except Exception as error:  # Decoders raise errors of every type on damaged files.
             raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
         pixels = np.atleast_3d(np.asarray(center_crop(image, (self.resolution, self.resolution))))
@@ -109,6 +127,22 @@ class ImageFolderDataset:
         )
 
     @cached_property
+    def classes_in_use(self) -> list[int] | None:
+        """Those that some image has. None if the labels are vectors, and not one-hot ones."""
+        if self._labels is None:
+            return []
+        values = self._labels.values[self._chosen]
+        if values.ndim == 2:
+            if not (np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all()):
+                return None
+            values = values.argmax(1)
+        return np.unique(values).tolist()
+
+    def checksums(self) -> dict[str, int]:
+        """Of every readable file by its name, whether or not `max_size` chose it."""
+        return {name: self._checksum(name) for name in self._names}
+
+    @cached_property
     def content_hash(self) -> str:
         """Equal for sets that serve the same files in the same way, wherever they lie, zipped or not."""
         layout = (self.resolution, self.num_channels, self.label_dim, self.num_originals, len(self))
@@ -117,6 +151,8 @@ class ImageFolderDataset:
         digest.update(np.array(checksums, "<u4").tobytes())
         if self._labels:
             digest.update(self._labels.values[self._chosen].astype("<f4").tobytes())
+        if not isinstance(self.value_range, str):
+            digest.update(np.array(self.value_range, "<f8").tobytes())
         return digest.hexdigest()[:32]
 
     def describe(self) -> list[str]:
@@ -125,12 +161,12 @@ class ImageFolderDataset:
         lines = [f"Found {found:,} image{'s' * (found != 1)} in {printable(str(self.path))}"]
         if (examined := len(self._facts) + len(self._faults)) < found:
             lines[0] += f" (the headers of {examined} were read)"
-        if conversions := self._count_conversions():
-            lines.append("Converted: " + ", ".join(f"{n:,} {what}" for what, n in conversions.items()))
-        lines += skipped_lines(self._faults)
+        lines += describe_conversions(self._count_conversions())
+        if self._range_is_known:
+            lines.append(depth.describe_range(self.value_range))
+        lines += skipped_lines(self._faults) + self._files.describe_left_out()
         if others := [name for name in self._files.other_names if not name.endswith(LABEL_FILE)]:
-            more = f" and {len(others) - 5:,} more" if len(others) > 5 else ""
-            lines.append(f"Ignored, as not images: {', '.join(map(printable, others[:5]))}{more}")
+            lines.append(f"Ignored, as not images: {some_of(others)}")
         lines += self._describe_labels()
         shape = f"{self.resolution}x{self.resolution} {'grey' if self.num_channels == 1 else 'RGB'}"
         mirrored = f", {len(self):,} with mirroring" if self.xflip else ""

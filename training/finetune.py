@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 
 from dnnlib import UserError
+from dnnlib.util import without_secrets
 from training.config import Experiment, Kwargs
 from training.models import load_networks
 from training.snapshots import network_kind
@@ -23,7 +24,7 @@ FILE_DECIDES = {
 
 class Source:
     def __init__(self, location: str, given: Mapping[str, Any]) -> None:
-        self.location, self.given = location, given
+        self.location, self.given = without_secrets(location), given
         self.networks = load_networks(location, ("G", "D"))
         self.resolution, self.channels = self.networks.G.img_resolution, self.networks.G.img_channels
 

@@ -1,27 +1,15 @@
 """The command line of `train.py`. A flag that is not given is None, so the preset decides."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import click
 
-from dnnlib.cli import CommaList
+from dnnlib.cli import LARGEST, PROCESSES, SAMPLES, CommaList, Number, ValueRange
 from training import presets
 
-
-class Number(click.FloatRange):
-    """A range that also refuses nan and infinity."""
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        number = super().convert(value, param, ctx)
-        if not math.isfinite(number):
-            self.fail(f"{value} is not a finite number.", param, ctx)
-        return number
-
-
-COUNT, WHOLE = click.IntRange(min=1), click.IntRange(min=0)
-POSITIVE, NON_NEGATIVE, SHARE = Number(min=0, min_open=True), Number(min=0), Number(0, 1)
+COUNT, WHOLE = click.IntRange(1, LARGEST), click.IntRange(0, LARGEST)
+POSITIVE, NON_NEGATIVE, SHARE = Number(1 / LARGEST, LARGEST), Number(0, LARGEST), Number(0, 1)
 BELOW_ONE = Number(0, 1, max_open=True)
 METAVARS = {bool: "BOOL", COUNT: "N", WHOLE: "N"} | dict.fromkeys(
     (POSITIVE, NON_NEGATIVE, SHARE, BELOW_ONE), "X"
@@ -46,17 +34,20 @@ PLACE = [
 EXPERIMENT = [
     _flag("--data", str, "Folder or zip of images [default: the built-in demo]", "PATH"),
     _flag("--resolution", COUNT, "Crop and resize to this side [default: what the data supports]"),
+    _flag(
+        "--range", ValueRange(), "Black and white in images of more than 8 bits [default: from their values]"
+    ),
     _flag("--cond", bool, "Condition on the labels [default: 0]"),
     _flag("--subset", COUNT, "Train on this many of the images [default: all]"),
     _flag("--mirror", bool, "Add a mirrored copy of each image [default: 0]"),
     _flag("--seed", click.IntRange(0, 2**32 - 1), "Random seed [default: 0]", "N"),
     _flag("--cfg", tuple(presets.PRESETS), "Preset [default: auto]"),
-    _flag("--batch", COUNT, "Total batch, over all devices"),
+    _flag("--batch", SAMPLES, "Total batch, over all devices", "N"),
     _flag("--cbase", COUNT, "Width: StyleGAN2 has cbase / resolution channels; 32768 is full width"),
     _flag("--cmax", COUNT, "Most channels in any layer"),
     _flag("--glr", POSITIVE, "G's learning rate"),
     _flag("--dlr", POSITIVE, "D's learning rate"),
-    _flag("--ema-kimg", POSITIVE, "Half-life of the averaged generator; lower it for short runs"),
+    _flag("--ema-kimg", POSITIVE, "Half-life of the averaged generator"),
     _flag("--gamma", NON_NEGATIVE, "Weight of the R1 penalty"),
     _flag("--fp32", bool, "No low precision and no clamping [default: 0]"),
     _flag(
@@ -94,14 +85,15 @@ EXECUTION = [
     _flag("--keep", COUNT, "Snapshots to keep; the best and the last always stay [default: all]"),
     _flag("--metrics", CommaList(), "Metrics at each snapshot, or none [default: fid50k_full]"),
     _flag("--metrics-data", str, "Reference images for the metrics [default: all of --data]", "PATH"),
-    _flag("--num-gen", COUNT, "Samples that the metrics generate [default: each metric's own]"),
+    _flag("--num-gen", SAMPLES, "Samples that the metrics generate [default: each metric's own]", "N"),
     _flag("--dinov2", ("small", "large"), "DINOv2 size for the metrics that use it [default: large]"),
     _flag("--device", ("auto", "cpu", "cuda"), "[default: auto, a GPU if there is one]"),
-    _flag("--gpus", COUNT, "Processes on this machine, one per GPU [default: 1]"),
+    _flag("--gpus", PROCESSES, "Processes on this machine, one per GPU [default: 1]", "N"),
     _flag("--batch-gpu", COUNT, "Samples per pass on each device; gradients accumulate"),
+    _flag("--reject-group", COUNT, "Samples that QADDRS ranks together [default: one pass of all processes]"),
     _flag("--precision", ("auto", "fp32", "bf16", "fp16"), "[default: auto, the fastest supported]"),
     _flag("--compile", ("auto", "on", "off"), "[default: auto, when the run is long enough to repay it]"),
-    _flag("--workers", COUNT, "Decoders for a set too large for memory [default: 3]"),
+    _flag("--workers", PROCESSES, "Decoders for a set too large for memory [default: 3]", "N"),
     _flag("--nobench", bool, "Do not let cuDNN time its kernels [default: 0]"),
     _flag("--allow-tf32", bool, "Use TF32 in float32 layers on a GPU [default: 0]"),
     _flag("--nhwc", bool, "A hint that changes nothing: channels-last is always on"),
@@ -115,7 +107,7 @@ def spelled(value: Any) -> str:
     if value is None:
         return "not given"
     if isinstance(value, list):
-        return ",".join(value) or "none"
+        return ",".join(map(spelled, value)) or "none"
     return str(value) if isinstance(value, str) else f"{value:.12g}"
 
 

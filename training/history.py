@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
+from training.run_files import BEST_FILE, STATUS_FILE
 
-STATS, BEST_FILE = "stats.jsonl", "best.json"
+STATS = "stats.jsonl"
+UNRANKED = ("memorization", "ppl")  # An untrained or a collapsed generator is best by these.
 
 Tick = dict[str, float]  # The mean of each statistic.
 Line = dict[str, Any]
@@ -24,6 +26,48 @@ def metric_lines(folder: Path) -> dict[str, list[Line]]:
     """The results in each `metric-NAME.jsonl`, oldest first."""
     found = {path.stem.removeprefix("metric-"): _json_lines(path) for path in folder.glob("metric-*.jsonl")}
     return {name: lines for name, lines in sorted(found.items()) if lines}
+
+
+def status(run_dir: Path) -> dict[str, Any]:
+    """How far the run was at its last refresh, and what its samples showed."""
+    return read_json(run_dir / STATUS_FILE) if (run_dir / STATUS_FILE).exists() else {}
+
+
+def best(run_dir: Path) -> dict[str, Any] | None:
+    """The best `snapshot` by its `metric` and `value`, of those up to `scored_up_to`."""
+    if not (path := run_dir / BEST_FILE).exists():
+        return None
+    record = read_json(path)
+    try:
+        record |= {
+            "value": float(record["value"]),
+            **{key: str(record[key]) for key in ("snapshot", "metric")},
+        }
+        if record["metric"].startswith(UNRANKED):  # The first release ranked by any metric.
+            return None
+        return record | {"scored_up_to": str(record.get("scored_up_to") or _last_rival(run_dir, record))}
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise UserError(f"{path} is damaged ({error!r}); delete it, or name a snapshot file") from error
+
+
+def _last_rival(run_dir: Path, best: Line) -> str:
+    """The first release did not record the last snapshot that lost to the best, but its scores show it."""
+    lines = metric_lines(run_dir).get(best["metric"], [])
+    own = next((line for line in lines if line["snapshot_pkl"] == best["snapshot"]), {})
+    rivals = [
+        line["snapshot_pkl"]
+        for line in lines
+        if all(line.get(key) == own.get(key) for key in ("detector", "num_gen", "reference_hash", "seed"))
+        and line["results"].get(best["metric"], best["value"]) >= best["value"]
+    ]
+    return max(filter(None, rivals), default=best["snapshot"])
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"cannot read {path}: {error}") from error
 
 
 def summary(run_dir: Path) -> dict[str, float]:

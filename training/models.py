@@ -1,11 +1,12 @@
 """Open a model from wherever the user has it: a snapshot, an NVIDIA pickle, a run folder or an address."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
 from dnnlib import EasyDict, UserError, download
+from dnnlib.util import is_url, without_secrets
 from torch_utils.persistence import DamagedFile
+from training import run_files, run_model
 from training.nvidia_pickle import load_pickle
 from training.snapshots import NETWORKS, load_snapshot
 
@@ -34,65 +35,67 @@ OTHER_FILES = {
 def load_networks(source: str | Path, names: Iterable[str] = NETWORKS) -> EasyDict:
     """The named networks, on the CPU, frozen and in evaluation mode. No code in the file is run.
 
-    Also `class_names` (a list, perhaps empty), `training_set_kwargs` (a dict or None) and `path`.
+    Also the entries of `model_info`, and `path`.
     """
-    source = str(source)
+    source, names = str(source), tuple(names)
     if source in SHORT_NAMES and not Path(source).is_file():
         source = SHORT_NAMES[source]
     path = download.local_path(source)
     if path.is_dir():
-        path = snapshot_of_run(path)
+        return _of_run(path, names)
     try:
-        networks = _read(path, tuple(names))
+        return _read(path, names)
     except DamagedFile as error:
-        if not download.is_url(source):
-            raise
-        path.unlink()  # A server that announces no length can break off unnoticed.
-        raise UserError(f"{error}; this download of {source} was deleted") from error
-    networks.update(
-        class_names=list(networks.get("class_names") or []),
-        training_set_kwargs=networks.get("training_set_kwargs"),
-        path=path,
-    )
-    return networks
+        if is_url(source) and download.forget(
+            path
+        ):  # A server that announces no length can break off unnoticed.
+            raise UserError(f"{error}; this download of {without_secrets(source)} was deleted") from error
+        raise
 
 
-def snapshot_of_run(folder: Path) -> Path:
-    """The best snapshot of a run that was scored, and otherwise its newest. Prints the choice."""
-    snapshots = sorted(p for p in folder.glob("network-snapshot-*") if p.suffix in (".safetensors", ".pkl"))
-    if not snapshots:
-        runs = sorted(path.parent for path in folder.glob("*/network-snapshot-*"))
-        hint = f"; name one run, such as {runs[-1]}" if runs else ""
-        raise UserError(f"{folder} holds no network-snapshot-* file{hint}")
-    chosen, reason = snapshots[-1], "the newest snapshot"
-    record = folder / "best.json"
-    if record.exists():
+def _of_run(folder: Path, names: tuple[str, ...]) -> EasyDict:
+    """Prints the choice."""
+    faults: list[UserError] = []
+    for path, reason in run_model.candidates(folder):
         try:
-            best = json.loads(record.read_bytes())
-            best_path, score = folder / best["snapshot"], f"{best['metric']} {best['value']:.4g}"
-        except (ValueError, KeyError, TypeError) as error:
-            raise UserError(f"{record} is damaged ({error}); name a snapshot file instead") from error
-        if best_path in snapshots:
-            chosen, reason = best_path, f"the best snapshot ({score})"
-        else:
-            reason += f", since the best, {best_path.name}, is gone"
-    print(f"Using {chosen}, {reason}")
-    return chosen
+            networks = _read(path, names)
+        except UserError as error:
+            if path.exists() and not isinstance(error, DamagedFile):  # A live run may just have replaced it.
+                raise
+            faults.append(error)
+            continue
+        moment = "" if networks.kimg is None else f", at {networks.kimg:g} kimg"
+        print(*[f"Passed over: {fault}" for fault in faults], f"Using {path}, {reason}{moment}", sep="\n")
+        return networks
+    raise faults[0]
 
 
 def _read(path: Path, names: tuple[str, ...]) -> EasyDict:
     try:
-        with path.open("rb") as file:
-            head = file.read(512)
+        return EasyDict(_read_by_kind(path, names), path=path)
     except OSError as error:
         hint = "" if path.suffix or len(path.parts) > 1 else f"; the short names are {', '.join(SHORT_NAMES)}"
         raise UserError(f"cannot open the model {path}: {error.strerror}{hint}") from error
+
+
+def _read_safetensors(path: Path, names: tuple[str, ...]) -> EasyDict:
+    try:
+        if path.name.startswith(run_files.STATE_PREFIX):
+            return run_model.load_state(path, names)
+        networks = load_snapshot(path, names)
+    except (ArithmeticError, AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        cause = " ".join(repr(error).split())[:160]
+        raise UserError(f"{path} is a snapshot whose networks cannot be rebuilt ({cause})") from error
+    if networks.training_set_hash is None:
+        run_model.complete_format_1(networks, path)
+    return networks
+
+
+def _read_by_kind(path: Path, names: tuple[str, ...]) -> EasyDict:
+    with path.open("rb") as file:
+        head = file.read(512)
     if head[8:10] == b'{"':  # safetensors: the header's length in eight bytes, then JSON.
-        try:
-            return load_snapshot(path, names)
-        except (LookupError, RuntimeError, TypeError, ValueError) as error:
-            cause = " ".join(repr(error).split())[:160]
-            raise UserError(f"{path} is a snapshot whose networks cannot be rebuilt ({cause})") from error
+        return _read_safetensors(path, names)
     kind = next((kind for start, kind in OTHER_FILES.items() if head.startswith(start)), None)
     if kind is None and head.startswith(b"\x80"):
         return load_pickle(path, names)

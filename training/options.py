@@ -1,5 +1,6 @@
 """From a preset and flags to validated settings. Every flag is either used or refused."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -177,7 +178,9 @@ def resolve_experiment(given: Mapping[str, Any], data: DataFacts, execution: Exe
         G_lr=flag("glr", preset.lr),
         D_lr=flag("dlr", preset.lr),
         ema_kimg=flag("ema_kimg", preset.ema_kimg or presets.ema_kimg_for(batch)),
-        ema_rampup=None if finetunes else preset.ema_rampup,
+        ema_rampup=None
+        if finetunes or ("ema_kimg" in given and not preset.always_ramps)
+        else presets.EMA_RAMPUP,
         ada_target=flag("target", preset.target) if adaptive else preset.target,
         ada_kimg=flag("ada_kimg", preset.ada_kimg) if adaptive else preset.ada_kimg,
         adaptive=adaptive,
@@ -185,7 +188,49 @@ def resolve_experiment(given: Mapping[str, Any], data: DataFacts, execution: Exe
         finetune_from=finetune_source(given),
     )
     flag.refuse_unread([option.name for option in EXPERIMENT])
-    return experiment
+    return with_ranking(experiment, given, execution)
+
+
+def with_ranking(experiment: Experiment, given: Mapping[str, Any], execution: Execution) -> Experiment:
+    """Which samples QADDRS ranks together follows the passes, and so is settled each time a run starts."""
+    rejection, group = experiment.loss_kwargs.get("rejection"), given.get("reject_group")
+    if rejection is None:
+        if group:
+            raise UserError("--reject-group would have no effect: it needs --reject=qaddrs")
+        return experiment
+    at_once = execution.batch_gpu * execution.num_gpus
+    if at_once % (group or at_once):
+        raise UserError(f"--reject-group={group} does not divide the {at_once} samples of one pass")
+    if not can_rank(rejection, group or at_once):
+        flag = f"--reject-group={group}" if group else f"--batch-gpu={execution.batch_gpu}"
+        raise UserError(
+            f"with {flag}, QADDRS ranks {group or at_once} of the {experiment.batch_size} samples at a time "
+            "and may reject all of them, whatever their scores; raise it"
+        )
+    return replace(
+        experiment, loss_kwargs=experiment.loss_kwargs | {"rejection": rejection | {"group": group}}
+    )
+
+
+def can_rank(rejection: Kwargs, group: int) -> bool:
+    """Whether every group keeps a sample, however many are rejected."""
+    batch = rejection["batch_size"]
+    most = math.floor(Fraction(str(rejection["ratio"])) * batch)
+    return not rejection["by_score"] or math.ceil(most / (batch // group)) < group
+
+
+def smaller_pass(experiment: Experiment, execution: Execution) -> int | None:
+    """The next `--batch-gpu` to try when memory runs out."""
+    if execution.batch_gpu == 1:
+        return None
+    size, rejection = (
+        largest_divisor(execution.batch_gpu, execution.batch_gpu // 2),
+        experiment.loss_kwargs.get("rejection"),
+    )
+    at_once = size * execution.num_gpus
+    if rejection and (at_once % (rejection["group"] or at_once) or not can_rank(rejection, at_once)):
+        return None
+    return size
 
 
 def _augmentations(names: list[str] | None, preset: Preset) -> list[str]:

@@ -1,15 +1,17 @@
 """From the command line to a checked plan. Nothing is written to a run folder here."""
 
+import filecmp
 import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from dnnlib import UserError
+from dnnlib import UserError, outputs
 from dnnlib.cluster import launched_place
-from dnnlib.util import set_torch_defaults
-from training import demo, options, presets
+from dnnlib.util import is_url, set_torch_defaults, user_path, without_secrets
+from training import demo, options, presets, training_set
 from training.config import OPTIONS_FILE, Config, Kwargs
+from training.data.depth import NO_DEEP_IMAGES
 from training.dataset import ImageFolderDataset
 from training.flags import EXPERIMENT, SPELLING, spelled
 from training.scorer import Scorer
@@ -53,11 +55,11 @@ def carry_out(flags: dict[str, Any], scorer: type[Scorer]) -> None:
 
 def make_plan(flags: dict[str, Any], scorer: type[Scorer], verify: bool = True) -> Plan:
     given = {name: _plain(name, value) for name, value in flags.items() if value is not None}
-    outdir, run_dir = (Path(given.pop(n)).expanduser() if n in given else None for n in ("outdir", "run_dir"))
+    outdir, run_dir = (user_path(given.pop(n)) if n in given else None for n in ("outdir", "run_dir"))
     if outdir and run_dir:
         raise UserError("--outdir conflicts with --run-dir, which names the run folder itself")
 
-    source = Path(given.get("resume", os.devnull)).expanduser()
+    source = user_path(without_secrets(given.get("resume", os.devnull)))
     if source.is_dir() and (run_dir is None or source.resolve() == run_dir.resolve()):
         if outdir and outdir.resolve() != source.resolve().parent:
             raise UserError(
@@ -66,11 +68,13 @@ def make_plan(flags: dict[str, Any], scorer: type[Scorer], verify: bool = True) 
             )
         del given["resume"]
         stored = Config.read(source)
-        config, dataset = _continue(stored, _inherited(stored, given) | given, scorer, verify)
+        config, dataset = _continue(source, stored, _inherited(source, stored, given) | given, scorer, verify)
         return Plan(config, dataset, source, source.parent, continues=True)
     if run_dir and (run_dir / OPTIONS_FILE).exists():
-        config, dataset = _continue(Config.read(run_dir), given, scorer, verify)
+        config, dataset = _continue(run_dir, Config.read(run_dir), given, scorer, verify)
         return Plan(config, dataset, run_dir, run_dir.parent, continues=True)
+    if run_dir and _is_first_rank():
+        outputs.claim_run_folder(run_dir)
     return Plan(*_start(given, scorer, verify), run_dir, outdir or Path(DEFAULT_OUTDIR), continues=False)
 
 
@@ -78,11 +82,16 @@ def _plain(name: str, value: Any) -> Any:
     """As it will come back from JSON, and valid from any working directory."""
     if value == "" and isinstance(value, str):
         raise UserError(f"{SPELLING[name]} is empty")
-    if name in PATH_FLAGS or (name == "resume" and Path(value).expanduser().exists()):
-        return str(Path(value).expanduser().absolute())
+    if name in PATH_FLAGS or (name == "resume" and not is_url(value) and user_path(value).exists()):
+        return str(user_path(value).absolute())
     if name == "aug" and not value:
         return ["noaug"]
     return list(value) if isinstance(value, tuple) else value
+
+
+def _is_first_rank() -> bool:
+    place = launched_place()
+    return place is None or place.rank == 0
 
 
 def _ranks(given: Kwargs) -> int:
@@ -103,6 +112,7 @@ def _start(given: Kwargs, scorer: type[Scorer], verify: bool) -> tuple[Config, I
         "xflip": given.get("mirror", False),
         "random_seed": given.get("seed", 0),
         "num_channels": None,
+        "value_range": given.get("range"),
     }
     source = None
     if location := options.finetune_source(given):
@@ -115,7 +125,7 @@ def _start(given: Kwargs, scorer: type[Scorer], verify: bool) -> tuple[Config, I
         shape = {"resolution": dataset.resolution, "num_channels": dataset.num_channels}
         data = options.DataFacts(
             dataset.name,
-            kwargs | shape,
+            kwargs | shape | {"value_range": dataset.value_range},
             content_hash,
             len(dataset),
             dataset.resolution,
@@ -132,13 +142,17 @@ def _start(given: Kwargs, scorer: type[Scorer], verify: bool) -> tuple[Config, I
     config = configure(dataset, "")
     if verify:
         dataset = ImageFolderDataset(**kwargs)
+        if "range" in given and not dataset.has_deep_images:
+            raise UserError(NO_DEEP_IMAGES)
         config = configure(dataset, dataset.content_hash)
     return config, dataset
 
 
-def _inherited(stored: Config, given: Kwargs) -> Kwargs:
+def _inherited(run_dir: Path, stored: Config, given: Kwargs) -> Kwargs:
     """The run's last flags, less those that cannot hold for the processes it now has."""
     flags = dict(stored.flags)
+    if "data" in flags:
+        flags["data"] = training_set.locate(run_dir, flags["data"])
     if launched_place():
         flags.pop("gpus", None)
     if (stored.experiment.batch_size // _ranks(flags | given)) % flags.get("batch_gpu", 1):
@@ -152,15 +166,27 @@ def _inherited(stored: Config, given: Kwargs) -> Kwargs:
     return flags
 
 
+def _same_model(before: str | None, now: str | None) -> bool:
+    """Whether two `--resume` values name one model. It may have moved or gone, or have a new token."""
+    before, now = (without_secrets(source or "noresume") for source in (before, now))
+    if before == now or is_url(before) or is_url(now):
+        return before == now
+    first, second = user_path(before), user_path(now)
+    if first.is_file() and second.is_file():
+        return filecmp.cmp(first, second, shallow=False)
+    return first.name == second.name
+
+
 def _continue(
-    stored: Config, given: Kwargs, scorer: type[Scorer], verify: bool
+    run_dir: Path, stored: Config, given: Kwargs, scorer: type[Scorer], verify: bool
 ) -> tuple[Config, ImageFolderDataset]:
     changes = []
     for name in (str(option.name) for option in EXPERIMENT):
         before, now = (flags.get(name, NEUTRAL.get(name)) for flags in (stored.flags, given))
         moved = name in PATH_FLAGS and before and now  # The data is compared by content below.
-        if before != now and not moved:
-            changes.append(f"{SPELLING[name]} was {spelled(before)} and is now {spelled(now)}")
+        if before != now and not moved and not (name == "resume" and _same_model(before, now)):
+            before, now = (without_secrets(spelled(value)) for value in (before, now))
+            changes.append(f"{SPELLING[name]} was {before} and is now {now}")
     if changes:
         raise UserError(f"this run cannot continue with other settings: {'; '.join(changes)}")
 
@@ -168,13 +194,21 @@ def _continue(
     kwargs: Kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
     execution = options.resolve_execution(given, kwargs["resolution"], _ranks(given), experiment.batch_size)
     scorer.check(execution)
-    dataset = ImageFolderDataset(**kwargs, verify=verify)
-    if verify and dataset.content_hash != experiment.training_set_hash:
+    experiment = options.with_ranking(experiment, given, execution)
+    try:
+        if verify:
+            dataset, kwargs = training_set.reopen(kwargs, experiment.training_set_hash, run_dir)
+        else:
+            dataset = ImageFolderDataset(**kwargs, verify=False)
+    except training_set.Changed as error:
         raise UserError(
-            f"this run cannot continue: the data set changed, and {kwargs['path']} does not hold the images "
-            "and labels that it started on; to fine-tune on them, give --resume one of its snapshots"
-        )
+            f"this run cannot continue, since the data set changed ({error}); put it back as it was, or "
+            "fine-tune on it by giving --resume one of the run's snapshots"
+        ) from error
     experiment = replace(
-        experiment, training_set_kwargs=kwargs, features_weights=given.get("features_weights")
+        experiment,
+        training_set_kwargs=kwargs,
+        features_weights=given.get("features_weights"),
+        finetune_from=options.finetune_source(given),
     )
     return Config(experiment, execution, given), dataset

@@ -55,6 +55,7 @@ NOISE_PROCESSES = {
 DIFFUSION_MAX_ADA_P = 0.25  # On StyleGAN2.
 DIFFUSION_CUTOUT_RATIO = 0.2
 DIFFUSION_VIEW_P = 0.2  # InsGen's contrastive views.
+EMA_RAMPUP = 0.05  # The half-life is at most this share of the images shown.
 FAST_ADA_KIMG = 100  # With diffusion, and when fine-tuning.
 REJECT_LAMBDA = 0.25
 INSGEN_QUEUE_DIVISOR = 20  # Each queue holds 5% of the training set.
@@ -75,7 +76,7 @@ class Preset:
     cmax: int | None = 512
     lr: float = 0.002
     ema_kimg: float | None = 10  # Half-life; None scales it with the batch.
-    ema_rampup: float | None = None  # The half-life is at most this share of the images shown.
+    always_ramps: bool = False  # Whether `EMA_RAMPUP` also bounds a half-life that the user gives.
     aug: tuple[str, ...] = ("ada",)
     target: float = 0.6
     ada_kimg: float = 500
@@ -101,14 +102,14 @@ _FASTGAN = Preset(
     cmax=None,
     lr=0.0002,
     ema_kimg=None,
-    ema_rampup=0.05,
+    always_ramps=True,
     aug=("diffaug",),
     cutout_ratio=0.2,
     target=0.45,
     ada_kimg=100,
 )
 PRESETS = {
-    "auto": Preset(mapping_layers=2, ema_rampup=0.05),  # Completed by `preset_for`.
+    "auto": Preset(mapping_layers=2, always_ramps=True),  # Completed by `preset_for`.
     "stylegan2": Preset(batch_gpu=4),
     "paper256": _PAPER256,
     "paper512": replace(_PAPER256, cbase=32768, gamma=0.5),
@@ -121,7 +122,7 @@ PRESETS = {
         lr=0.0025,
         gamma=0.01,
         ema_kimg=500,
-        ema_rampup=0.05,
+        always_ramps=True,
         mapping_layers=2,
         pl_weight=0,
         style_mixing_prob=0,
@@ -145,7 +146,7 @@ PRESETS = {
         pl_weight=0,
         style_mixing_prob=0,
         ema_kimg=0.5,
-        ema_rampup=0.05,
+        always_ramps=True,
         aug=(),
         target=0.3,
         ada_kimg=20,

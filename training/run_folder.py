@@ -16,8 +16,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 from tqdm import tqdm
 
-from dnnlib import UserError, atomic_path
-from dnnlib.util import PARTIAL_SUFFIX, try_lock
+from dnnlib import UserError, atomic_path, outputs
+from dnnlib.util import PARTIAL_PATTERN, try_lock, where_supported
 from torch_utils import training_stats
 from training.history import STATS
 
@@ -61,7 +61,7 @@ class RunFolder:
             self._lock = try_lock(self.path, ".lock")
             if self._lock is None:
                 raise UserError(f"another job is writing to {self.path}")
-            for partial in self.path.glob(f".*{PARTIAL_SUFFIX}"):
+            for partial in self.path.glob(PARTIAL_PATTERN):
                 partial.unlink()
         return self
 
@@ -71,11 +71,12 @@ class RunFolder:
 
     def say(self, line: str) -> None:
         if self.writer:
-            with suppress(
-                OSError
-            ):  # A closed pipe, or a full disk under the terminal's log, must not end a run.
+            try:
                 tqdm.write(line)
                 sys.stdout.flush()
+            except OSError:  # A closed pipe or terminal must not end a run, or change its exit status.
+                with suppress(OSError):
+                    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         self.log(line)
 
     @contextmanager
@@ -110,7 +111,8 @@ class RunFolder:
         lengths = {}
         for path in self._logs():
             with writing(path), path.open("ab") as file:
-                os.fsync(file.fileno())
+                with where_supported():
+                    os.fsync(file.fileno())
                 lengths[path.name] = file.tell()
         return lengths
 
@@ -140,10 +142,14 @@ class RunFolder:
         self._event(Event(step=images_shown + 1, session_log=SessionLog(status=SessionLog.START)))
 
     def _logs(self) -> list[Path]:
-        return [path for pattern in (LOG, STATS, "metric-*.jsonl") for path in self.path.glob(pattern)]
+        paths = (path for pattern in (LOG, STATS, "metric-*.jsonl") for path in self.path.glob(pattern))
+        return [path for path in paths if outputs.run_file_mark(path.name)]
 
     def _append(self, name: str, line: str) -> None:
-        with writing(self.path / name), (self.path / name).open("a", encoding="utf-8") as file:
+        with (
+            writing(self.path / name),
+            (self.path / name).open("a", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             file.write(line + "\n")
 
     def _event(self, event: Event) -> None:
@@ -153,4 +159,5 @@ class RunFolder:
                 self._events = self._events or EventsWriter(str(self.path / "events"), f".{time.time_ns()}")
                 event.wall_time = time.time()
                 self._events.write_event(event)
-                self._events.flush()
+                with where_supported():
+                    self._events.flush()

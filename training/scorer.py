@@ -8,12 +8,12 @@ from training.dataset import ImageFolderDataset
 
 
 class Score(NamedTuple):
-    """A snapshot's result under the first metric, and log lines for all of them."""
+    """A snapshot's result under the first metric that ranks, and log lines for all of them."""
 
     metric: str
     protocol: str  # Equal for scores that can be compared.
     results: dict[str, float]
-    cost: float  # Lower is better.
+    cost: float | None  # Lower is better. None if no metric ranks.
     lines: list[str]
 
 

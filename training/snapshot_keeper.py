@@ -2,27 +2,21 @@
 
 import json
 import math
+from typing import Any
 
-import numpy as np
-
+from training import model_info, run_files
 from training.checkpoints import Ledger
 from training.dataset import ImageFolderDataset
-from training.history import BEST_FILE
 from training.run_folder import RunFolder
-from training.sample_grid import SampleGrid
+from training.sample_grid import SampleGrid, Samples
 from training.scorer import Scorer
 from training.snapshots import save_snapshot
 from training.trainer import Trainer
 
-PREFIX, SUFFIX = "network-snapshot-", ".safetensors"
-COLLAPSED_SPREAD = 0.1
-
-
-def stamp_of(snapshot: str) -> str:
-    return snapshot.removeprefix(PREFIX).removesuffix(SUFFIX)
-
 
 class SnapshotKeeper:
+    """Those of `--snap` stay. An interim one, from the clock or a stop, lasts until any later one."""
+
     def __init__(
         self,
         trainer: Trainer,
@@ -31,41 +25,42 @@ class SnapshotKeeper:
         ledger: Ledger,
         scorer: Scorer | None,
     ) -> None:
-        self.trainer, self.dataset, self.folder, self.ledger, self.scorer = (
-            trainer,
-            dataset,
-            folder,
-            ledger,
-            scorer,
-        )
+        self.trainer, self.dataset, self.folder = trainer, dataset, folder
+        self.ledger, self.scorer = ledger, scorer
         seed = trainer.experiment.random_seed
         self.grid = SampleGrid(dataset, trainer.G_ema.z_dim, seed) if folder.writer else None
+
+    def info(self) -> dict[str, Any]:
+        trainer = self.trainer
+        return model_info.describe(
+            trainer.experiment, self.dataset, trainer.images_shown / 1000, trainer.status()
+        )
 
     def write_first_pictures(self) -> None:
         if self.grid:
             self.grid.save_reals(self.folder.path / "reals.png")
-            self._write_fakes("_init")
+            self._write_samples("fakes_init.png")
 
-    def write(self) -> np.ndarray | None:
+    def write(self) -> Samples | None:
         """Returns the samples, on the rank that writes."""
-        stamp, trainer = self._stamp(), self.trainer
-        self.ledger.last_snapshot, self.ledger.unscored = f"{PREFIX}{stamp}{SUFFIX}", self.scorer is not None
-        if self.grid is None:
-            return None
-        info = {
-            "kimg": trainer.images_shown / 1000,
-            "class_names": self.dataset.class_names,
-            "training_set_kwargs": trainer.experiment.training_set_kwargs,
-            "augment_p": trainer.status()["Progress/augment"],
-        }
-        save_snapshot(self.folder.path / self.ledger.last_snapshot, trainer.networks, info)
-        fakes = self._write_fakes(stamp)
-        if (spread := self.grid.spread(fakes)) < COLLAPSED_SPREAD and self.ledger.tick > 1:
-            self.folder.say(
-                f"The samples have collapsed: they differ {spread:.0%} as much as the reals do. Try an "
-                "earlier snapshot, a lower --glr and --dlr, more augmentation, or a higher --gamma"
-            )
-        return fakes
+        images, ledger = self.trainer.images_shown, self.ledger
+        taken = run_files.stamp(images, exact=False) in (ledger.last_snapshot or "")
+        exact = taken or self.trainer.execution.kimg_per_tick < 1
+        ledger.last_snapshot = run_files.snapshot_name(run_files.stamp(images, exact))
+        ledger.unscored, ledger.interim_is_newest = self.scorer is not None, False
+        return self._write(ledger.last_snapshot)
+
+    def announce_interim(self) -> None:
+        """The state that is saved next then knows the file, so that not even a kill leaves it for good."""
+        self.ledger.interims.append(
+            run_files.snapshot_name(run_files.stamp(self.trainer.images_shown, exact=True))
+        )
+        self.ledger.interim_is_newest = True
+
+    def write_interim(self) -> Samples | None:
+        with self.folder.dispensable("Refreshing the snapshot and its samples failed"):
+            return self._write(self.ledger.interims[-1])
+        return None
 
     def score(self) -> None:
         """All ranks call this together."""
@@ -83,6 +78,8 @@ class SnapshotKeeper:
         self.folder.chart(
             {f"Metrics/{k}": value for k, value in score.results.items()}, self.trainer.images_shown
         )
+        if score.cost is None:
+            return
         # Scores under another protocol are on another scale, so each protocol has its own best.
         best = ledger.bests.pop(score.protocol, None)
         if math.isfinite(score.cost) and (best is None or score.cost < best["cost"]):
@@ -94,28 +91,36 @@ class SnapshotKeeper:
                 "cost": score.cost,
             }
         if best:
-            ledger.bests[score.protocol] = best
+            ledger.bests[score.protocol] = best | {"scored_up_to": ledger.last_snapshot}
 
     def tidy(self) -> None:
-        """Mark the best and apply `--keep`. Call once the state that records them is saved."""
-        best, keep = self.ledger.best, self.trainer.execution.keep
-        if best:
-            self.folder.replace(BEST_FILE, json.dumps(best) + "\n")
-        if keep is None or not self.folder.writer:
+        """Mark the best, drop old interim snapshots and apply `--keep`. Call once the state is saved."""
+        ledger, keep, folder = self.ledger, self.trainer.execution.keep, self.folder.path
+        if ledger.best:
+            self.folder.replace(run_files.BEST_FILE, json.dumps(ledger.best) + "\n")
+        if not self.folder.writer or not (folder / str(ledger.newest_snapshot)).exists():
+            return  # Nothing is deleted before its successor is there.
+        for name in [name for name in ledger.interims if name != ledger.newest_snapshot]:
+            for file in (name, run_files.samples_name(name)):
+                (folder / file).unlink(missing_ok=True)
+            ledger.interims.remove(name)
+        if keep is None:
             return
-        names = sorted(path.name for path in self.folder.path.glob(f"{PREFIX}*{SUFFIX}"))
-        names = [name for name in names if name <= (self.ledger.last_snapshot or "")]
-        protected = {self.ledger.last_snapshot, *(each["snapshot"] for each in self.ledger.bests.values())}
+        names = [path.name for path in run_files.snapshots(folder)]
+        names = [
+            name for name in names if name <= (ledger.last_snapshot or "") and name not in ledger.interims
+        ]
+        protected = {ledger.last_snapshot, *(each["snapshot"] for each in ledger.bests.values())}
         for name in [name for name in names if name not in protected][: max(len(names) - keep, 0)]:
-            (self.folder.path / name).unlink()
+            (folder / name).unlink()
 
-    def _stamp(self) -> str:
-        """The kimg, with the remaining images after it where whole kimg would not tell snapshots apart."""
-        kimg, rest = divmod(self.trainer.images_shown, 1000)
-        taken = stamp_of(self.ledger.last_snapshot or "").startswith(f"{kimg:06}")
-        return f"{kimg:06}_{rest:03}" if taken or self.trainer.execution.kimg_per_tick < 1 else f"{kimg:06}"
+    def _write(self, name: str) -> Samples | None:
+        if self.grid is None:
+            return None
+        save_snapshot(self.folder.path / name, self.trainer.networks, self.info())
+        return self._write_samples(run_files.samples_name(name))
 
-    def _write_fakes(self, stamp: str) -> np.ndarray:
+    def _write_samples(self, name: str) -> Samples:
         assert self.grid is not None
-        path, trainer = self.folder.path / f"fakes{stamp}.png", self.trainer
+        path, trainer = self.folder.path / name, self.trainer
         return self.grid.save_fakes(path, trainer.G_ema, trainer.execution.batch_gpu, trainer.device)

@@ -4,13 +4,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dnnlib import EasyDict, UserError, get_obj_by_name
 from torch_utils import persistence
+from training import model_info
+from training.rebuilding import rebuild
 
 KIND = "Frugan network snapshot"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 NETWORKS = ("G", "D", "G_ema")
 
 # A file names its networks by these keys, so it cannot make us import or call anything else.
@@ -28,13 +30,11 @@ def network_kind(network: nn.Module) -> str:
 
 
 def build_network(kind: str, init_kwargs: Mapping[str, Any]) -> nn.Module:
-    if kind not in NETWORK_CLASSES:
-        raise UserError(f"unknown network type {kind!r}; Frugan has {', '.join(NETWORK_CLASSES)}")
-    return get_obj_by_name(NETWORK_CLASSES[kind])(**init_kwargs)
+    return _network_class(kind)(**init_kwargs)
 
 
 def save_snapshot(path: Path, networks: Mapping[str, nn.Module], info: Mapping[str, Any]) -> None:
-    """`info` holds JSON values, such as `class_names`, `training_set_kwargs` and `kimg`."""
+    """`info` holds entries of `model_info`."""
     tensors = {
         f"{name}.{key}": tensor
         for name, network in networks.items()
@@ -48,14 +48,23 @@ def save_snapshot(path: Path, networks: Mapping[str, nn.Module], info: Mapping[s
 
 
 def load_snapshot(path: Path, names: Iterable[str] = NETWORKS) -> EasyDict:
-    """The entries of `info`, and the named networks: on the CPU, frozen and in evaluation mode."""
+    """The entries of `model_info`, and the named networks: on the CPU, frozen and in evaluation mode."""
     tensors, header = persistence.load(path, KIND, FORMAT_VERSION)
-    snapshot = EasyDict(header["info"])
+    snapshot = model_info.checked(header["info"], path)
     for name in names:
-        network = build_network(**header["networks"][name])
-        prefix = f"{name}."
-        network.load_state_dict(
-            {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
-        )
-        snapshot[name] = network.eval().requires_grad_(False)
+        layout = header["networks"][name]
+        snapshot[name] = network_from(tensors, layout["kind"], layout["init_kwargs"], f"{name}.")
     return snapshot
+
+
+def network_from(
+    tensors: Mapping[str, Tensor], kind: str, init_kwargs: Mapping[str, Any], prefix: str
+) -> nn.Module:
+    own = {key.removeprefix(prefix): tensor for key, tensor in tensors.items() if key.startswith(prefix)}
+    return rebuild(_network_class(kind), init_kwargs, own)
+
+
+def _network_class(kind: str) -> type[nn.Module]:
+    if kind not in NETWORK_CLASSES:
+        raise UserError(f"unknown network type {kind!r:.60}; Frugan has {', '.join(NETWORK_CLASSES)}")
+    return get_obj_by_name(NETWORK_CLASSES[kind])

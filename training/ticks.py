@@ -31,6 +31,10 @@ class TickReporter:
     def begin_tick(self) -> None:
         self._started, self._start_images = time.monotonic(), self.trainer.images_shown
 
+    def leave_out(self, seconds: float) -> None:
+        """Count time that went by within the tick as maintenance."""
+        self._started += seconds
+
     def end_tick(self) -> None:
         """All ranks call this together."""
         trainer, ledger = self.trainer, self.ledger

@@ -1,7 +1,9 @@
-"""When things happen: steps, ticks, snapshots, saves and stops."""
+"""When things happen: steps, ticks, snapshots, refreshes, saves and stops."""
 
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from dnnlib.cli import progress_bar
 from torch_utils import distributed
@@ -16,6 +18,8 @@ from training.ticks import TickReporter
 from training.trainer import Trainer
 
 SAVE_EVERY_SECONDS = 600
+REFRESH_EVERY_SECONDS = 60
+TRAINING_PER_REFRESH = 60  # Times as long as the last one took, which keeps refreshes under 2%.
 
 
 def training_loop(
@@ -30,29 +34,43 @@ def training_loop(
     """Train on from the saved state. Returns False if a signal ended it early, with the state saved."""
     execution = trainer.execution
     ticks = TickReporter(trainer, folder, ledger)
-    saved_at = time.monotonic()
+    saved_at = refreshed_at = time.monotonic()
 
     def save() -> None:
         nonlocal saved_at
         ticks.update_clock()
-        checkpoints.save(trainer, ledger, folder)
+        checkpoints.save(trainer, ledger, folder, snapshots.info())
         saved_at = time.monotonic()
 
-    def finish_snapshot() -> bool:
-        if ledger.unscored:
-            # Scoring may outlast a scheduler's grace, and the saved state will ask for it again.
-            with stop.deferred(False):
-                if stop.agreed():
-                    return False
-                snapshots.score()
-            save()
+    @contextmanager
+    def refreshing() -> Iterator[None]:
+        """After a snapshot and its state are written inside, the rest of the folder follows."""
+        nonlocal refreshed_at
+        start = time.monotonic()
+        yield
         snapshots.tidy()
-        if ledger.last_snapshot:
-            report.write_page()
+        report.write_page()
+        refreshed_at = time.monotonic()
+        ledger.refresh_seconds = refreshed_at - start
+        ticks.leave_out(ledger.refresh_seconds)
+
+    def score() -> bool:
+        # Scoring may outlast a scheduler's grace, and the saved state will ask for it again.
+        with stop.deferred(False):
+            if stop.agreed():
+                return False
+            snapshots.score()
+        save()
+        snapshots.tidy()
+        report.write_page()
         return True
 
-    if not finish_snapshot():
-        return False
+    if ledger.unscored:
+        if not score():
+            return False
+    elif ledger.last_snapshot:  # The last job may have been killed before it got to these.
+        snapshots.tidy()
+        report.write_page()
     show_bar = folder.writer and sys.stderr.isatty()
     with stop.deferred(), progress_bar("Training", execution.total_images, show=show_bar) as bar:
         bar.n = bar.initial = bar.last_print_n = trainer.images_shown
@@ -68,15 +86,27 @@ def training_loop(
             if tick_ends:
                 ticks.end_tick()
                 checkpoints.require_finite(trainer)
-            if snapshot_due:
-                report.write_exhibits(snapshots.write())
 
-            stopping, save_due = distributed.any_rank(
-                stop.received, time.monotonic() - saved_at > SAVE_EVERY_SECONDS
+            now = time.monotonic()
+            pause = max(REFRESH_EVERY_SECONDS, TRAINING_PER_REFRESH * ledger.refresh_seconds)
+            stopping, refresh_due, save_due = distributed.any_rank(
+                stop.received,
+                folder.writer and now - refreshed_at > pause,
+                now - saved_at > SAVE_EVERY_SECONDS,
             )
-            if snapshot_due or stopping or save_due:
+            if snapshot_due:
+                with refreshing():
+                    samples = snapshots.write()
+                    save()
+                    report.write_exhibits(samples, going_on=not (done or stopping))
+            elif stopping or refresh_due:
+                with refreshing():
+                    snapshots.announce_interim()
+                    save()  # First, since a scheduler's grace may be short.
+                    report.write_exhibits(snapshots.write_interim(), going_on=not stopping)
+            elif save_due:
                 save()
-            if (snapshot_due and not finish_snapshot()) or (stopping and not done):
+            if (ledger.unscored and not score()) or (stopping and not done):
                 return False
             if tick_ends:
                 ticks.begin_tick()

@@ -13,6 +13,8 @@ from PIL import Image
 
 from dnnlib import UserError
 from dnnlib.cli import progress_bar
+from dnnlib.util import user_path
+from training.data.depth import ValueRange
 from training.data.faults import Faults, explain, refuse_if_many, skipped_lines
 from training.data.files import printable
 from training.data.labels import LABEL_FILE
@@ -68,12 +70,17 @@ class Recipe:
 
 
 def convert_dataset(
-    source_path: str, dest: str, recipe: Recipe, max_images: int | None, workers: int | None
+    source_path: str,
+    dest: str,
+    recipe: Recipe,
+    max_images: int | None,
+    workers: int | None,
+    value_range: ValueRange | None,
 ) -> None:
     if not dest:
         raise UserError("--dest is empty; give a folder, or a name that ends in .zip")
-    origin, destination = Path(source_path).expanduser(), Path(dest).expanduser()
-    source = open_source(source_path, max_images)
+    origin, destination = user_path(source_path), user_path(dest)
+    source = open_source(source_path, max_images, value_range)
     if source.count == 0:
         raise UserError(f"{origin} holds no images")
     _check_apart(origin, destination)
@@ -101,13 +108,14 @@ def convert_dataset(
         refuse_if_many(faults, source.count, origin)
         if first is None:
             raise UserError(f"every image in {origin} is too small for {recipe.width}x{recipe.height}")
-        write(LABEL_FILE, label_file(kept, source.labels))
+        labels = source.labels(faults)
+        write(LABEL_FILE, label_file(kept, labels))
 
-    for line in skipped_lines(faults):
+    for line in source.describe() + skipped_lines(faults):
         print(line)
     if dropped := source.count - len(kept) - len(faults):
         print(f"Left out {dropped:,} that are too small for {recipe.width}x{recipe.height}")
-    print(f"Labels: {source.labels or 'none'}")
+    print(f"Labels: {labels or 'none'}")
     side = first.size[0]
     print(f"Wrote {len(kept):,} image{'s' * (len(kept) != 1)} of {side}x{side} to {printable(dest)}")
 

@@ -1,16 +1,18 @@
 """A folder and a zip behind one interface: names, and bytes by name. Both can be read from threads."""
 
+import heapq
 import os
 import stat
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from dnnlib import UserError
+from dnnlib import UserError, outputs
+from dnnlib.util import user_path
 
 MAX_FILE_BYTES = 512 << 20
 # HEIC is listed although Pillow cannot read it: such photos must be reported, not taken for stray files.
@@ -26,10 +28,13 @@ ZIP_UTF8_FLAG = 1 << 11
 class Files(ABC):
     """Names are relative, with forward slashes, and sorted. Hidden and system files are left out."""
 
-    def __init__(self, path: Path, names: list[str]) -> None:
+    def __init__(self, path: Path, names: list[str], folders: Iterable[str]) -> None:
         self.path = path
-        self.image_names = sorted(name for name in names if name.lower().endswith(IMAGE_SUFFIXES))
+        self.image_names = sorted(filter(_is_image, names))
         self.other_names = sorted(set(names).difference(self.image_names))
+        self.folders = sorted(folders)  # Each with a slash at its end.
+        self.own_output: list[str] = []
+        self.repeats: list[str] = []  # Links to what is listed under another name.
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]: ...
@@ -51,10 +56,33 @@ class Files(ABC):
     def checksum(self, name: str) -> int:
         return zlib.crc32(self.read(name))
 
+    def leave_out_own_output(self, keep_samples: bool) -> None:
+        """Naming a folder of nothing but Frugan's output asks for its samples, but never for its sheets."""
+        runs = {name.removesuffix(outputs.OPTIONS_FILE) for name in self.other_names}
+        kinds = {name: mark.kind for name in self.image_names if (mark := self._mark(name, runs))}
+        keep_samples = keep_samples or len(kinds) == len(self.image_names)
+        self.own_output = [name for name, kind in kinds.items() if not (keep_samples and kind == "sample")]
+        self.image_names = sorted(set(self.image_names).difference(self.own_output))
+
+    def describe_left_out(self) -> list[str]:
+        groups = {"Frugan's own output": self.own_output, "links to what is there already": self.repeats}
+        return [f"Left out, as {why}: {some_of(names)}" for why, names in groups.items() if names]
+
+    def _mark(self, name: str, runs: set[str]) -> outputs.Mark | None:
+        folder, slash, base = name.rpartition("/")
+        if folder + slash in runs and (mark := outputs.run_file_mark(base)):
+            return mark
+        if outputs.PICTURE_NAME.fullmatch(base):
+            with suppress(Exception), self.open(name) as file:  # A fault is reported when it is decoded.
+                return outputs.read_mark(file) if self.size(name) <= MAX_FILE_BYTES else None
+        return None
+
 
 class Folder(Files):
-    def __init__(self, path: Path) -> None:
-        super().__init__(path, list(_walk(path)))
+    def __init__(self, path: Path, every_path: bool) -> None:
+        names, folders, repeats = _walk(path, every_path)
+        super().__init__(path, names, folders)
+        self.repeats = repeats
 
     def open(self, name: str) -> IO[bytes]:
         self.size(name)  # Opening a named pipe would block.
@@ -79,10 +107,12 @@ class Zip(Files):
             for name, member in members.items()
             if not name.endswith("/") and not any(map(_is_hidden, name.split("/")))
         }
-        super().__init__(path, list(self._members))
+        paths = [name.split("/")[:-1] for name in members if not any(map(_is_hidden, name.split("/")))]
+        folders = {"/".join(parts[:depth]) + "/" for parts in paths for depth in range(1, len(parts[:3]) + 1)}
+        super().__init__(path, list(self._members), folders)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return open_files, (self.path,)
+        return Zip, (self.path,)
 
     def open(self, name: str) -> IO[bytes]:
         member = self._members[name]
@@ -103,13 +133,16 @@ class Zip(Files):
         return self._members[name].CRC
 
 
-def open_files(path: str | Path) -> Files:
-    """List a folder or a zip, which must hold at least one image."""
+def open_files(path: str | Path, keep_samples: bool = False, unfiltered: bool = False) -> Files:
+    """List a folder or a zip, which must hold at least one image.
+
+    `unfiltered` keeps Frugan's own output, and lists an image once for each path that leads to it.
+    """
     if not str(path):
         raise UserError("the data path is empty; give a folder or a zip of images")
-    path = Path(path).expanduser().absolute()
+    path = user_path(path).absolute()
     try:
-        files = Folder(path) if path.is_dir() else Zip(path)
+        files = Folder(path, unfiltered) if path.is_dir() else Zip(path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except OSError as error:
@@ -118,6 +151,10 @@ def open_files(path: str | Path) -> Files:
         if path.suffix.lower() == ".zip":
             raise UserError(f"{path} is not a whole zip; it may be cut short or damaged ({error})") from error
         raise UserError(f"{path} is neither a folder nor a zip") from error
+    if not unfiltered:
+        files.leave_out_own_output(keep_samples)
+    if not files.image_names and files.own_output:
+        raise UserError(f"{path} holds no images but Frugan's own sheets: {some_of(files.own_output)}")
     if not files.image_names:
         others = f", only other files such as {printable(files.other_names[0])}" if files.other_names else ""
         raise UserError(f"{path} holds no images{others}")
@@ -129,25 +166,54 @@ def printable(name: str) -> str:
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
+def some_of(names: list[str], most: int = 5) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(map(printable, names[:most])) + more
+
+
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
 def _is_hidden(part: str) -> bool:
     return (part.startswith(".") and part not in (".", "..")) or part.lower() in SYSTEM_NAMES
 
 
-def _walk(root: Path) -> Iterator[str]:
-    """Follows links to folders, except those that lead back to a folder above them."""
-    pending = [(root, "", frozenset(root.resolve().parents))]
+def _walk(root: Path, every_path: bool) -> tuple[list[str], list[str], list[str]]:
+    """The files, the folders, and the links that lead to an image or a folder a second time.
+
+    Of several paths to one thing, that through the fewest links wins. None leads to a folder above the root.
+    """
+    names, folders, repeats = list[str](), list[str](), list[str]()
+    real_root = root.resolve()
+    pending = [
+        (0, "", str(real_root), set(map(str, real_root.parents)))
+    ]  # Links, name, real path, paths seen.
     while pending:
-        folder, prefix, above = pending.pop()
-        if (real := folder.resolve()) in above:
+        links, name, real, seen = heapq.heappop(pending)
+        if real in seen:
+            repeats.append(name)
             continue
-        with os.scandir(folder) as entries:
+        seen = set(seen) if every_path else seen
+        seen.add(real)
+        if _is_image(name):
+            names.append(name)
+            continue
+        folders.append(name)
+        with os.scandir(root / name) as entries:
             for entry in entries:
                 if _is_hidden(entry.name):
                     continue
-                if entry.is_dir():
-                    pending.append((Path(entry), f"{prefix}{entry.name}/", above | {real}))
+                inner = name + entry.name + "/" * entry.is_dir()
+                if not (entry.is_dir() or _is_image(inner)):
+                    names.append(inner)
+                elif entry.is_symlink():
+                    heapq.heappush(pending, (links + 1, inner, os.path.realpath(entry), seen))
                 else:
-                    yield prefix + entry.name
+                    heapq.heappush(
+                        pending, (links, inner, f"{real.rstrip(os.sep)}{os.sep}{entry.name}", seen)
+                    )
+    return names, folders[1:], repeats
 
 
 def _member_name(member: zipfile.ZipInfo) -> str:

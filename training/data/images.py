@@ -3,17 +3,20 @@
 import io
 import struct
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
 
-import numpy as np
 from PIL import ExifTags, Image
+
+from training.data import colour, depth
 
 MAX_PIXELS = 128_000_000
 # Pillow's other plugins stay unused: one of them hands the file to Ghostscript.
 FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "TGA")
 MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 BACKGROUND = "white"
+DEEP = "scaled to 8 bits"
 TURN_OF_ORIENTATION = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -44,12 +47,7 @@ def open_image(file: bytes | IO[bytes]) -> Image.Image:
 
 
 def is_grey(image: Image.Image) -> bool:
-    return image.mode != "P" and Image.getmodebase(image.mode) == "L"
-
-
-def is_deep(image: Image.Image) -> bool:
-    """More than 8 bits of grey. Pillow itself reduces 16-bit colour."""
-    return image.mode.startswith(("I", "F"))
+    return image.mode not in ("P", "PA") and Image.getmodebase(image.mode) == "L"
 
 
 def upright_turn(image: Image.Image) -> Image.Transpose | None:
@@ -59,28 +57,42 @@ def upright_turn(image: Image.Image) -> Image.Transpose | None:
     return None
 
 
-def decode(image: Image.Image, channels: int) -> Image.Image:
-    """The first frame as a viewer shows it."""
-    image.load()
-    turn = upright_turn(image)
-    if is_deep(image):
-        image = _scale_to_8_bits(image)
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image.convert("RGBA"))
+def decode(image: Image.Image, channels: int, value_range: depth.ValueRange = "full") -> Image.Image:
+    """The first frame as a viewer shows it, in sRGB."""
+    original = image
+    if depth.is_deep(image):
+        image = depth.to_8_bits(image, value_range)
+    original.load()
+    alpha = image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+    if image.mode not in ("L", "RGB", "CMYK"):
+        image = image.convert("RGBA" if alpha else "RGB").convert("L" if is_grey(image) else "RGB")
+    image = colour.to_srgb(image, original)
+    if alpha:
+        image = image.convert("RGB")
+        image.putalpha(alpha)
+        image = Image.alpha_composite(Image.new("RGBA", image.size, BACKGROUND), image)
     if image.mode not in MODE_OF_CHANNELS.values():
         image = image.convert("RGB")
     if image.mode != MODE_OF_CHANNELS[channels]:
         image = image.convert(MODE_OF_CHANNELS[channels])
+    turn = upright_turn(original)
     return image if turn is None else image.transpose(turn)
 
 
-def _scale_to_8_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion would clip at 255."""
-    values = np.asarray(image, dtype=np.float32)
-    white = 1 if image.mode == "F" else 65535
-    low, high = values.min(), values.max()
-    if not 0 <= low <= high <= white:
-        raise ValueError(f"values from {low:g} to {high:g} lie outside 0 to {white}")
-    if image.mode == "I" and image.format == "TIFF" and 0 < high <= 255:
-        raise ValueError(f"32-bit integers up to {high:g} leave open which value is white")
-    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+def conversions(image: Image.Image) -> list[str]:
+    """What `decode` will do to an image that is not loaded yet, in words for the log."""
+    applies = {
+        DEEP: depth.is_deep(image),
+        "with transparency put on white": image.has_transparency_data,
+        "from a palette": image.mode in ("P", "PA"),
+        "from CMYK": image.mode == "CMYK",
+        "from another colour space to sRGB": colour.names_other_colours(image),
+        # A phone's JPEG may hold a preview or a depth map, which no viewer shows.
+        "cut to the first of several pages or frames": image.format != "MPO"
+        and getattr(image, "is_animated", False),
+    }
+    return [conversion for conversion, applied in applies.items() if applied]
+
+
+def describe_conversions(counts: Mapping[str, int]) -> list[str]:
+    return ["Converted: " + ", ".join(f"{n:,} {what}" for what, n in counts.items())] if counts else []

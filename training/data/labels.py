@@ -3,7 +3,7 @@
 import json
 import re
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 
 from dnnlib import UserError
 from training.data.faults import explain
-from training.data.files import Files, printable
+from training.data.files import Files, printable, some_of
 
 LABEL_FILE = "dataset.json"
 MAX_CLASSES = 100_000
@@ -24,6 +24,7 @@ class Labels:
     values: np.ndarray  # int64 [N] class numbers, or float64 [N, dim] vectors.
     class_names: list[str]  # Empty if the classes have only numbers.
     origin: str
+    empty_folders: tuple[str, ...] = ()  # They would be classes, if they held a readable image.
 
     @property
     def dim(self) -> int:
@@ -36,7 +37,9 @@ class Labels:
             return f"vectors of {self.dim} from {self.origin}"
         shown = [*self.class_names[:10], *["..."] * (len(self.class_names) > 10)]
         names = f" ({', '.join(shown)})" if shown else ""
-        return f"{self.dim} class{'es' * (self.dim != 1)} from {self.origin}{names}"
+        empty = f"; no readable image, so no class, in {some_of(list(self.empty_folders))}"
+        classes = f"{self.dim} class{'es' * (self.dim != 1)} from {self.origin}{names}"
+        return classes + empty if self.empty_folders else classes
 
 
 class NoLabels(UserError):
@@ -52,7 +55,10 @@ def read_labels(files: Files, names: list[str]) -> Labels:
         prefix = other.removesuffix(LABEL_FILE)
         if other.rpartition("/")[2] == LABEL_FILE and top.startswith(prefix):
             return _from_file(files, other, [name.removeprefix(prefix) for name in names])
-    return _from_folders(files, [name.removeprefix(top) for name in names])
+    labels = _from_folders(files, [name.removeprefix(top) for name in names])
+    used = {name.removeprefix(top).partition("/")[0] for name in (*names, *files.own_output)}
+    beside = {name.removeprefix(top).partition("/")[0] for name in files.folders if name.startswith(top)}
+    return replace(labels, empty_folders=tuple(sorted(beside - used - {""})))
 
 
 def _from_folders(files: Files, names: list[str]) -> Labels:

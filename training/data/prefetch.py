@@ -102,7 +102,7 @@ def _reporting_death() -> Iterator[None]:
 
 def _serve(connection: Connection, memory: int) -> None:
     # A scheduler signals every process of a job, and the trainer still needs batches to finish its step.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1:
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:
         signal.signal(number, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):  # However the trainer ends, its end of the pipe closes.
         dataset, shape = connection.recv()

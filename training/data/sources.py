@@ -1,24 +1,28 @@
 """What the dataset tool reads: a folder, a zip, an LSUN database, CIFAR-10 or MNIST."""
 
 import gzip
-import pickle
 import struct
 import tarfile
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
+from itertools import compress, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from dnnlib import UserError
-from training.data.faults import explain
+from dnnlib.unpickling import Inert, Unpickler
+from dnnlib.util import user_path
+from training.data import depth, survey
+from training.data.faults import Faults, explain
 from training.data.files import MAX_FILE_BYTES, Files, open_files
-from training.data.images import decode, is_grey, open_image
+from training.data.images import DEEP, conversions, decode, describe_conversions, is_grey, open_image
 from training.data.labels import Labels, NoLabels, read_labels
 
 CIFAR_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
@@ -34,46 +38,85 @@ class Item(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
+    """`labels` and `describe` are called once the items are loaded."""
+
     count: int
     items: Iterable[Item]
-    labels: Labels | None  # In the order of the items.
+    labels: Callable[[Faults], Labels | None] = lambda _: None  # In the order of the items.
+    describe: Callable[[], list[str]] = list
     encoded: bool = True  # Loading an item means decoding it.
 
 
-def open_source(path: str, max_images: int | None) -> Source:
-    location = Path(path).expanduser()
+def open_source(path: str, max_images: int | None, value_range: depth.ValueRange | None = None) -> Source:
+    location = user_path(path)
     if (location / "data.mdb").is_file():
-        return _lsun(location, max_images)
-    if location.is_file() and location.name.startswith("cifar-10-python") and location.suffix != ".zip":
-        return _cifar10(location, max_images)
-    if location.is_file() and location.name.endswith(MNIST_IMAGES):
-        return _mnist(location, max_images)
-    return _image_files(open_files(path), max_images)
+        reader = _lsun
+    elif location.is_file() and location.name.startswith("cifar-10-python") and location.suffix != ".zip":
+        reader = _cifar10
+    elif location.is_file() and location.name.endswith(MNIST_IMAGES):
+        reader = _mnist
+    else:
+        return _ImageFiles(open_files(path), max_images, value_range).source()
+    if value_range:
+        raise UserError(depth.NO_DEEP_IMAGES)
+    return reader(location, max_images)
 
 
-def _image_files(files: Files, max_images: int | None) -> Source:
-    # NVIDIA's tool sorts a folder level by level, and a zip by whole names. Subsets depend on the order.
-    order = (lambda name: name.split("/")) if files.path.is_dir() else (lambda name: [name])
-    all_names = sorted(files.image_names, key=order)
-    names = all_names[:max_images]
-    channels = 3 if any(_is_colour(files, name) for name in names) else 1
+class _ImageFiles:
+    """Read as training reads them, but in one pass."""
 
-    def load(name: str) -> Image.Image:
-        return decode(open_image(files.read(name)), channels)
+    def __init__(self, files: Files, max_images: int | None, value_range: depth.ValueRange | None) -> None:
+        # NVIDIA's tool sorts a folder level by level, and a zip by whole names. Subsets depend on the order.
+        order = (lambda name: name.split("/")) if files.path.is_dir() else (lambda name: [name])
+        self.files, self.all_names = files, sorted(files.image_names, key=order)
+        self.names = self.all_names[:max_images]
+        self.channels = 3 if any(_header_says(files, name, _is_colour) for name in self.names) else 1
+        if value_range and not any(_header_says(files, name, depth.is_deep) for name in self.names):
+            raise UserError(depth.NO_DEEP_IMAGES)
+        self.value_range, self.range_lock = value_range, threading.Lock()
+        self.converted: list[str] = []
 
-    items = (Item(name, partial(load, name)) for name in names)
-    try:
-        # Of all images, so that --max-images does not change which folders are the classes.
-        labels = read_labels(files, all_names)
-    except NoLabels:
-        labels = None
-    return Source(len(names), items, labels)
+    def source(self) -> Source:
+        try:
+            self.labels({})  # Faulty labels should not wait for the conversion.
+        except UserError:
+            self.labels(survey.inspect(self.files).faults)  # An unreadable image needs none.
+        items = (Item(name, partial(self.load, name)) for name in self.names)
+        return Source(len(self.names), items, self.labels, self.describe)
+
+    def load(self, name: str) -> Image.Image:
+        image = open_image(self.files.read(name))
+        if DEEP in (applied := conversions(image)):
+            with self.range_lock:  # Only now, so that a set of 8-bit images is read once.
+                self.value_range = self.value_range or survey.deep_range(self.files)
+        image = decode(image, self.channels, self.value_range or "full")
+        self.converted.extend(applied)
+        return image
+
+    def labels(self, faults: Faults) -> Labels | None:
+        """Of all readable images, so that --max-images does not change which folders are the classes."""
+        readable = np.array([name not in faults for name in self.all_names])
+        try:
+            labels = (
+                read_labels(self.files, list(compress(self.all_names, readable))) if any(readable) else None
+            )
+        except NoLabels:
+            return None
+        return labels and replace(labels, values=labels.values[(readable.cumsum() - 1).clip(0)])
+
+    def describe(self) -> list[str]:
+        scale = [depth.describe_range(self.value_range)] if self.value_range else []
+        return describe_conversions(Counter(sorted(self.converted))) + scale + self.files.describe_left_out()
 
 
-def _is_colour(files: Files, name: str) -> bool:
+def _header_says(files: Files, name: str, question: Callable[[Image.Image], bool]) -> bool:
     with suppress(Exception), files.open(name) as file:  # A damaged file is reported when it is loaded.
-        return not is_grey(open_image(file))
+        return question(open_image(file))
     return False
+
+
+def _is_colour(image: Image.Image) -> bool:
+    return not is_grey(image)
 
 
 def _lsun(path: Path, max_images: int | None) -> Source:
@@ -94,24 +137,13 @@ def _lsun(path: Path, max_images: int | None) -> Source:
             for key, data in islice(transaction.cursor(), count):
                 yield Item(bytes(key).decode(errors="backslashreplace"), partial(load, bytes(data)))
 
-    return Source(count, items(), labels=None)
+    return Source(count, items())
 
 
-class _Inert:
-    """Takes the place of NumPy's classes in a CIFAR-10 batch, so that unpickling runs nothing."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.state = arguments
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.state = state
-
-
-class _BatchUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] != "numpy":
-            raise ValueError(f"a batch names {module}.{name}, which is not data")
-        return _Inert
+def _numpy_stand_in(module: str, name: str) -> type[Inert]:
+    if module.partition(".")[0] != "numpy":
+        raise ValueError(f"a batch names {module}.{name}, which is not data")
+    return Inert
 
 
 def _cifar10(path: Path, max_images: int | None) -> Source:
@@ -123,11 +155,12 @@ def _cifar10(path: Path, max_images: int | None) -> Source:
             if member.size > MAX_FILE_BYTES:
                 raise ValueError(f"{name} is past the limit of {MAX_FILE_BYTES >> 20} MiB a file")
             if name in CIFAR_BATCHES and (file := tar.extractfile(member)):
-                batch = _BatchUnpickler(file, encoding="bytes").load()
+                batch = Unpickler(file, member.size, _numpy_stand_in, encoding="bytes").load()
                 batch = {key.decode() if isinstance(key, bytes) else key: batch[key] for key in batch}
-                pixels = next(part for part in batch["data"].state if isinstance(part, bytes | bytearray))
+                parts = batch["data"].state or batch["data"].args
+                pixels = next(part for part in parts if isinstance(part, bytes))
                 planes = np.frombuffer(pixels, np.uint8).reshape(len(batch["labels"]), 3, 32, 32)
-                batches[name] = planes.transpose(0, 2, 3, 1), np.array(batch["labels"], np.int64)
+                batches[name] = planes.transpose(0, 2, 3, 1), np.fromiter(batch["labels"], np.int64)
         if missing := [name for name in CIFAR_BATCHES if name not in batches]:
             raise ValueError(f"{missing[0]} is missing")
     images = [image for name in CIFAR_BATCHES for image in batches[name][0]]
@@ -156,7 +189,7 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 def _arrays(images: list[np.ndarray], classes: np.ndarray, class_names: list[str], origin: Path) -> Source:
     items = (Item(f"image {number}", image.view) for number, image in enumerate(images))
-    return Source(len(images), items, Labels(classes, class_names, origin.name), encoded=False)
+    return Source(len(images), items, lambda _: Labels(classes, class_names, origin.name), encoded=False)
 
 
 @contextmanager

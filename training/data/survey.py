@@ -14,12 +14,13 @@ from PIL import Image
 
 from dnnlib import UserError, atomic_path, cache_dir
 from dnnlib.cli import progress_bar
+from training.data import depth
 from training.data.faults import Faults, explain
 from training.data.files import Files
-from training.data.images import decode, is_deep, is_grey, open_image, upright_turn
+from training.data.images import DEEP, conversions, decode, is_grey, open_image, upright_turn
 from training.data.parallel import parallel_map
 
-SURVEY_VERSION = 1  # Raise it when a change to decoding would change a survey.
+SURVEY_VERSION = 2  # Raise it when a change to decoding would change a survey.
 GLANCE_IMAGES = 256
 # A set below both of these is checked again in a second or two.
 CACHED_FROM_IMAGES = 1000
@@ -32,6 +33,7 @@ class ImageFacts(NamedTuple):
     grey: bool
     conversions: list[str]
     checksum: int | None  # CRC-32 of the file, if all of it was read.
+    levels: depth.Levels | None = None  # Of an image of more than 8 bits, if all of it was read.
 
 
 class Survey(NamedTuple):
@@ -43,6 +45,13 @@ def glance(files: Files) -> Survey:
     """The headers of a sample spread over the set."""
     step = -(-len(files.image_names) // GLANCE_IMAGES)
     return _survey(_read_header, files, files.image_names[::step])
+
+
+def deep_range(files: Files) -> depth.ValueRange:
+    """The set's scale, from its images of more than 8 bits alone."""
+    headers = _survey(_read_header, files, files.image_names).facts
+    deep = _survey(_read_whole, files, [name for name, facts in headers.items() if DEEP in facts.conversions])
+    return depth.range_of_set(facts.levels for facts in deep.facts.values() if facts.levels)
 
 
 def inspect(files: Files) -> Survey:
@@ -114,19 +123,15 @@ def _read_whole(files: Files, name: str) -> ImageFacts:
     data = files.read(name)
     image = open_image(data)
     facts = _header_facts(image, zlib.crc32(data))
-    image.draft(None, (1, 1))  # A JPEG is parsed to its end, but rendered at an eighth of its size.
-    decode(image, channels=1 if facts.grey else 3)
+    if depth.is_deep(image):
+        facts = facts._replace(levels=depth.levels_of(image))
+    else:
+        image.draft(None, (1, 1))  # A JPEG is parsed to its end, but rendered at an eighth of its size.
+        decode(image, channels=1 if facts.grey else 3)
     if upright_turn(image) is not None:
         facts.conversions.append("turned upright")
     return facts
 
 
 def _header_facts(image: Image.Image, checksum: int | None) -> ImageFacts:
-    conversions = {
-        "scaled to 8 bits": is_deep(image),
-        "with transparency put on white": image.has_transparency_data,
-        "from a palette": image.mode in ("P", "PA"),
-        "from CMYK": image.mode == "CMYK",
-    }
-    applied = [conversion for conversion, applies in conversions.items() if applies]
-    return ImageFacts(image.width, image.height, is_grey(image), applied, checksum)
+    return ImageFacts(image.width, image.height, is_grey(image), conversions(image), checksum)

@@ -1,23 +1,20 @@
 """NVIDIA's dataset format: numbered, uncompressed PNGs and `dataset.json`, in a zip or a folder."""
 
 import json
-import re
 import shutil
 import struct
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
-from dnnlib import UserError, atomic_path
+from dnnlib import UserError, outputs
 from dnnlib.util import PARTIAL_SUFFIX
-from training.data.labels import LABEL_FILE, Labels
+from training.data.labels import Labels
 
-OUTPUT_NAME = re.compile(rf"\d{{5}}/img\d{{8,}}\.png|{re.escape(LABEL_FILE)}")
-PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 PNG_COLOUR_TYPES = {1: 0, 3: 2}  # By the number of channels.
 
 Write = Callable[[str, bytes], None]
@@ -39,7 +36,7 @@ def uncompressed_png(pixels: np.ndarray) -> bytes:
     rows = np.zeros((height, 1 + width * channels), np.uint8)  # Each starts with 0, for "no filter".
     rows[:, 1:] = pixels.reshape(height, -1)
     header = struct.pack(">2I5B", width, height, 8, PNG_COLOUR_TYPES[channels], 0, 0, 0)
-    parts = [PNG_SIGNATURE]
+    parts = [outputs.PNG_SIGNATURE]
     for kind, body in (b"IHDR", header), (b"IDAT", zlib.compress(rows.data, 0)), (b"IEND", b""):
         parts += [len(body).to_bytes(4), kind, body, zlib.crc32(body, zlib.crc32(kind)).to_bytes(4)]
     return b"".join(parts)
@@ -58,9 +55,8 @@ def open_destination(path: Path) -> Iterator[Write]:
 
 @contextmanager
 def _zip(path: Path) -> Iterator[Write]:
-    if path.exists() and not _is_own_output(path):
-        raise UserError(f"{path} exists and is not an output of this tool; remove it, or give another --dest")
-    with atomic_path(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with outputs.replacing(path, "dataset") as partial, zipfile.ZipFile(partial, "w") as archive:
+        archive.comment = bytes(outputs.Mark("dataset"))
 
         def write(name: str, data: bytes) -> None:
             member = zipfile.ZipInfo(name)  # Has a fixed date, so equal inputs give equal archives.
@@ -68,12 +64,6 @@ def _zip(path: Path) -> Iterator[Write]:
             archive.writestr(member, data)
 
         yield write
-
-
-def _is_own_output(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return all(map(OUTPUT_NAME.fullmatch, archive.namelist()))
-    return path.stat().st_size == 0
 
 
 @contextmanager

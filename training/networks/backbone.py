@@ -5,18 +5,20 @@ import logging
 from pathlib import Path
 from typing import Any
 
-import huggingface_hub
+import safetensors.torch
 import timm
 import torch
 from timm.models import PretrainedCfg
 from torch import Tensor, nn
 from torch.func import functional_call
 
-from dnnlib import UserError, cache_dir
+from dnnlib import UserError, download
+from torch_utils import torch_files
 from torch_utils.freezing import freeze
 
 REDUCTIONS = [4, 8, 16, 32]
 LOCAL_FILE_HINT = "give a local weights file instead"
+CHECKPOINT_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # Where timm's trainer puts them.
 
 
 class Backbone(nn.Module):
@@ -90,16 +92,11 @@ def prefetch_features(name: str) -> Path:
     if not config.hf_hub_id:
         raise UserError(f"timm has no pretrained weights for {name} on huggingface.co; {LOCAL_FILE_HINT}")
     repository, _, revision = config.hf_hub_id.partition("@")
-    filename = config.hf_hub_filename or "model.safetensors"
-    location: dict[str, Any] = {"cache_dir": cache_dir("features"), "revision": revision or None}
-    cached = huggingface_hub.try_to_load_from_cache(repository, filename, **location)
-    if isinstance(cached, str):
-        return Path(cached)
+    address = download.hub_url(repository, config.hf_hub_filename or "model.safetensors", revision or "main")
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, filename, **location))
-    except Exception as error:  # The client passes on the errors of its HTTP library and of the disk.
-        address = f"https://huggingface.co/{repository}/resolve/{revision or 'main'}/{filename}"
-        raise UserError(f"cannot download {address} ({_gist(error)}); {LOCAL_FILE_HINT}") from error
+        return download.fetch(address)
+    except UserError as error:
+        raise UserError(f"{error}, or {LOCAL_FILE_HINT}") from error
 
 
 def _config(name: str) -> PretrainedCfg:
@@ -139,7 +136,12 @@ def _read_weights(name: str, path: Path) -> dict[str, Tensor]:
     if not path.is_file():
         raise UserError(f"{path}: no such weights file")
     try:
-        state = timm.models.load_state_dict(str(path), weights_only=True)
+        if path.suffix == ".safetensors":
+            state: Any = safetensors.torch.load(path.read_bytes())
+        else:
+            state = torch_files.load_weights(path)
+        state = next((state[key] for key in CHECKPOINT_KEYS if state.get(key)), state)
+        state = timm.models.clean_state_dict(state)
     except Exception as error:  # A damaged file can fail anywhere in either parser.
         raise UserError(f"{path} is damaged, or is not a safetensors or PyTorch file of tensors") from error
 

@@ -21,6 +21,7 @@ __all__ = ["Discriminator", "prefetch_features"]
 WIDTHS = (64, 128, 256, 512)  # After CCM, finest first; also those of the discriminators' layers.
 NOISE_POSITIONS = ("first", "last")
 SMALLEST_INPUT = 64  # Below this the last BatchNorm would see one value an image.
+LARGEST_INPUT = 2048
 LEAK = 0.2
 EMBEDDING_DIM, CODE_DIM = 128, 64
 
@@ -103,6 +104,8 @@ class Discriminator(nn.Module):
                 f"the projected discriminator needs at least {SMALLEST_INPUT} px, but {img_resolution} px "
                 f"images with a minimum resolution of {min_resolution} give it {resolution}"
             )
+        if resolution > LARGEST_INPUT:
+            raise UserError(f"the projected discriminator takes at most {LARGEST_INPUT} px, not {resolution}")
         if img_channels not in (1, 3):
             raise UserError(f"pretrained features need grey or RGB images, not {img_channels} channels")
         if noise_position not in NOISE_POSITIONS:

@@ -37,7 +37,7 @@ def channel_widths(img_resolution: int, channel_base: int, channel_max: int) -> 
 
 
 def is_fp16_block(resolution: int, img_resolution: int, num_fp16_res: int) -> bool:
-    return resolution >= 8 and resolution << num_fp16_res > img_resolution
+    return resolution >= 8 and resolution > img_resolution >> num_fp16_res
 
 
 def activate(x: Tensor, bias: Tensor | None, activation: str, gain: float, clamp: float | None) -> Tensor:

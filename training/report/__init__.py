@@ -1,1 +1,1 @@
-"""`report.html`: one self-contained page on one run or several. Only `probes` needs torch."""
+"""`report.html`: one page on one run or several. Only what looks at a live run needs torch."""

@@ -1,16 +1,24 @@
 """Rows of captioned pictures. The captions are kept inside the PNG, so the two never disagree."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from dnnlib import atomic_path
+from dnnlib import outputs
 
 D_VIEW, NEAREST = "discriminator-view.png", "nearest.png"
 TILE = 128  # Pixels; larger pictures are shrunk to it.
+
+
+class Crop(NamedTuple):
+    file: str
+    row: int
+    column: int
+    columns: int
 
 
 @dataclass(frozen=True)
@@ -19,6 +27,8 @@ class Strip:
     tiles: list[Image.Image]
     captions: list[str] = field(default_factory=list)
     marks: list[str] = field(default_factory=list)  # A word for each picture that stands out, else "".
+    public: bool = False  # Whether a page may hold the pictures. It only points to training images.
+    crops: list[Crop] = field(default_factory=list)  # Where the tiles lie in the run folder.
 
 
 @dataclass(frozen=True)
@@ -32,10 +42,11 @@ class Exhibit:
         for row, strip in enumerate(self.strips):
             for column, tile in enumerate(strip.tiles):
                 sheet.paste(tile.resize((side, side), Image.Resampling.NEAREST), (column * side, row * side))
-        strips = [asdict(Strip(each.label, [], each.captions, each.marks)) for each in self.strips]
+        strips = [asdict(replace(each, tiles=[])) for each in self.strips]
         text = PngImagePlugin.PngInfo()
+        text.add_text("Software", str(outputs.Mark("sheet")))
         text.add_text("exhibit", json.dumps({"note": self.note, "strips": strips}))
-        with atomic_path(path) as partial:
+        with outputs.replacing(path, "sheet") as partial:
             sheet.save(partial, "PNG", pnginfo=text)
 
     @staticmethod
@@ -44,7 +55,7 @@ class Exhibit:
             record = json.loads(sheet.info["exhibit"])
             side = sheet.height // len(record["strips"])
             strips = [
-                Strip(**strip | {"tiles": cut(sheet, side, row, sheet.width // side)})
+                Strip(**strip | cut(sheet, path.name, side, row, sheet.width // side))
                 for row, strip in enumerate(record["strips"])
             ]
         return Exhibit(record["note"], strips)
@@ -55,12 +66,13 @@ def tiles_of(images: np.ndarray) -> list[Image.Image]:
     return [_thumbnail(Image.fromarray(image.transpose(1, 2, 0).squeeze())) for image in images]
 
 
-def cut(sheet: Image.Image, side: int, row: int, count: int) -> list[Image.Image]:
-    """`count` squares of a sheet, in reading order from the start of `row`."""
+def cut(sheet: Image.Image, file: str, side: int, row: int, count: int) -> dict[str, Any]:
+    """A strip's `tiles` and `crops`: `count` squares of a sheet, in reading order from the start of `row`."""
     columns = sheet.width // side
     places = (divmod(row * columns + index, columns) for index in range(count))
-    boxes = ((x * side, y * side, (x + 1) * side, (y + 1) * side) for y, x in places)
-    return [_thumbnail(sheet.crop(box)) for box in boxes if box[3] <= sheet.height]
+    crops = [Crop(file, y, x, columns) for y, x in places if (y + 1) * side <= sheet.height]
+    boxes = ((x * side, y * side, (x + 1) * side, (y + 1) * side) for _, y, x, _ in crops)
+    return {"tiles": [_thumbnail(sheet.crop(box)) for box in boxes], "crops": crops}
 
 
 def _thumbnail(picture: Image.Image) -> Image.Image:

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import math
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
@@ -10,12 +12,13 @@ from typing import Any
 import jinja2
 from PIL import Image
 
-from dnnlib import UserError, atomic_path
-from dnnlib.util import format_time
+from dnnlib import UserError, outputs
+from dnnlib.util import format_time, without_secrets
 from training.flags import SPELLING, spelled
 from training.report import charts, exhibits
 from training.report.charts import Chart, Series, chart
-from training.report.runs import Run, kimg_of, read_runs
+from training.report.runs import Run, read_runs
+from training.run_files import kimg_of
 
 FILE = "report.html"
 LOSSLESS_UP_TO = 64  # Pixels. Small pictures are shown enlarged, where JPEG's blocks would mislead.
@@ -40,16 +43,23 @@ PROTOCOL = ("detector", "num_gen", "reference", "reference_hash", "drs_percentil
 
 
 def write_report(folders: Sequence[Path], path: Path) -> None:
+    outputs.claim(path, "report")
     runs = read_runs(folders)
     try:
         page = _template().render(
-            runs=runs, frame=charts, exhibits=exhibits, summary=_summary(runs), sections=_sections(runs)
+            runs=runs,
+            folder=path.parent.resolve(),
+            frame=charts,
+            exhibits=exhibits,
+            summary=_summary(runs),
+            sections=_sections(runs),
         )
     except (OSError, LookupError, TypeError, ValueError) as error:
         where = ", ".join(str(run.path) for run in runs)
         raise UserError(f"a log or picture in {where} is damaged: {error!r}") from error
-    with atomic_path(path) as partial:
-        partial.write_text(page, encoding="utf-8", errors="replace")  # A file name may be no Unicode.
+    page += f"\n<!-- {outputs.Mark('report')} -->\n"
+    with outputs.replacing(path, "report") as partial:
+        partial.write_bytes(page.encode(errors="replace"))  # A file name may be no Unicode.
 
 
 @cache
@@ -77,19 +87,29 @@ def _summary(runs: Sequence[Run]) -> dict[str, list[str]]:
 
 def _facts(run: Run) -> dict[str, str]:
     last, data = run.ticks[-1] if run.ticks else {}, run.options["training_set_kwargs"]
+    kimg, seconds = max(
+        (last.get("Progress/kimg", 0), last.get("Timing/total_sec", 0)),
+        (run.status.get("kimg", 0), run.status.get("seconds", 0)),
+    )
     facts = {
-        "Data": f"{Path(data['path']).name}, {data['resolution']} px",
-        "Trained": f"{last.get('Progress/kimg', 0):g} of {run.options['total_kimg']:g} kimg, in "
-        + format_time(last.get("Timing/total_sec", 0)),
+        "Data": f"{_last_part(data['path'])}, {data['resolution']} px",
+        "Trained": f"{kimg:g} of {run.options['total_kimg']:g} kimg, in {format_time(seconds)}",
         "Flags": " ".join(
-            f"{SPELLING.get(name, name)}={spelled(value)}"
+            f"{SPELLING.get(name, name)}={_last_part(spelled(value))}"
             for name, value in run.options.get("flags", {}).items()
             if name != "data"
         ),
     }
     if run.best:
         facts["Best"] = f"{run.best['metric']} {_number(run.best['value'])}: {run.best['snapshot']}"
+        if (scored := kimg_of(run.best["scored_up_to"]) or 0) < math.floor(kimg):
+            facts["Best"] += f", of those up to {scored:g} kimg"
     return facts
+
+
+def _last_part(value: str) -> str:
+    """People share the page, so it gives only the name of a file, a folder or a download."""
+    return re.split(r"[/\\]", without_secrets(value).rstrip("/\\"))[-1]
 
 
 def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:

@@ -1,13 +1,13 @@
 """A run folder, read for the page."""
 
-import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import count
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from PIL import Image
@@ -16,6 +16,7 @@ from dnnlib import UserError
 from training import history
 from training.config import OPTIONS_FILE
 from training.report.exhibits import Exhibit, Strip, cut
+from training.run_files import kimg_of
 
 MOST_RUNS = 30
 MOST_MOMENTS = 8
@@ -30,6 +31,7 @@ class Run:
     ticks: list[history.Tick]
     metrics: list[history.Line]  # Also those in sub-folders, where reproduce.py keeps its own.
     best: dict[str, Any] | None
+    status: dict[str, Any]
 
     @property
     def best_kimg(self) -> float | None:
@@ -38,7 +40,9 @@ class Run:
     def progress(self) -> Exhibit | None:
         """The same latents at moments spread over the run, the best among them, and then reals."""
         sheets = {
-            kimg: path for path in self.path.glob("fakes*.png") if (kimg := kimg_of(path.name)) is not None
+            kimg: path
+            for path in self.path.glob("fakes[0-9]*.png")
+            if (kimg := kimg_of(path.name)) is not None
         }
         moments = sorted(sheets)
         spread = np.linspace(0, len(moments) - 1, min(len(moments), MOST_MOMENTS)).round().astype(int)
@@ -51,39 +55,42 @@ class Run:
             labelled["Reals"] = reals
         side = self.options["training_set_kwargs"]["resolution"]
         strips = [
-            Strip(label, _samples(path, path.stat().st_mtime_ns, side)) for label, path in labelled.items()
+            Strip(label, **_samples(path, path.stat().st_mtime_ns, side), public=path != reals)
+            for label, path in labelled.items()
         ]
         return Exhibit("G_ema, on the same latents each time.", strips) if strips else None
 
     def exhibit(self, name: str) -> Exhibit | None:
         return Exhibit.load(self.path / name) if (self.path / name).exists() else None
 
-    def closest_pairs(self) -> Image.Image | None:
+    def closest_pairs(self) -> str | None:
         """The memorization metric's latest picture."""
         paths = sorted(self.path.rglob("memorization-[0-9]*.png"), key=lambda path: path.name)
-        if not paths:
+        return str(paths[-1].relative_to(self.path)) if paths else None
+
+    def link(self, file: str | None, page_folder: Path) -> str | None:
+        """A file's address from a page. None if it is absent, or that would tell where the run lies."""
+        if file is None or not (self.path / file).exists() or not self.path.is_relative_to(page_folder):
             return None
-        with Image.open(paths[-1]) as picture:
-            return picture.convert("RGB")
-
-
-def kimg_of(name: str) -> float | None:
-    """From the name of a snapshot or of its samples."""
-    match = re.search(r"(\d{6,})(?:_(\d{3}))?\.\w+$", name)
-    return int(match[1]) + int(match[2] or 0) / 1000 if match else None
+        return quote(os.fsencode((self.path / file).relative_to(page_folder).as_posix()))
 
 
 def read_runs(folders: Sequence[Path]) -> list[Run]:
     """Each folder is a run, or holds runs at any depth. They are named by where their paths differ."""
-    paths: dict[Path, None] = {}
+    depths: dict[Path, int] = {}
     for folder in folders:
-        if not (found := list(_runs_under(folder.expanduser().resolve()))):
+        if not (found := list(_runs_under(folder.resolve()))):
             raise UserError(f"{folder} is no run folder and holds none: there is no {OPTIONS_FILE}")
-        paths |= dict.fromkeys(found)
-    if len(paths) > MOST_RUNS:
-        raise UserError(f"that is {len(paths)} runs, and a page can compare {MOST_RUNS}; name fewer")
-    root = os.path.commonpath([path.parent for path in paths])
-    return [_read(path, str(path.relative_to(root))) for path in paths]
+        depths |= {path: len(path.relative_to(folder.resolve()).parts) for path in found}
+    if len(depths) > MOST_RUNS:
+        raise UserError(f"that is {len(depths)} runs, and a page can compare {MOST_RUNS}; name fewer")
+    root = os.path.commonpath([path.parent for path in depths])
+    # Of the folders above the named ones, only as many as it takes to tell the runs apart.
+    least = next(n for n in count(1) if len({path.parts[-n:] for path in depths}) == len(depths))
+    return [
+        _read(path, "/".join(path.relative_to(root).parts[-max(least, depth) :]))
+        for path, depth in depths.items()
+    ]
 
 
 def _runs_under(folder: Path) -> Iterator[Path]:
@@ -95,21 +102,14 @@ def _runs_under(folder: Path) -> Iterator[Path]:
 
 
 def _read(path: Path, name: str) -> Run:
-    best = _read_json(path / history.BEST_FILE) if (path / history.BEST_FILE).exists() else None
     folders = [path, *sorted(path.glob("*/"))]
     metrics = [line for each in folders for lines in history.metric_lines(each).values() for line in lines]
-    return Run(name, path, _read_json(path / OPTIONS_FILE), history.ticks(path), metrics, best)
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"cannot read {path}: {error}") from error
+    options = history.read_json(path / OPTIONS_FILE)
+    return Run(name, path, options, history.ticks(path), metrics, history.best(path), history.status(path))
 
 
 @lru_cache(2 * MOST_MOMENTS)
-def _samples(path: Path, modified: int, side: int) -> list[Image.Image]:
+def _samples(path: Path, modified: int, side: int) -> dict[str, Any]:
     """Remembered, since a training run shows most sheets again at its next snapshot."""
     with Image.open(path) as sheet:
-        return cut(sheet, side, 0, SAMPLES)
+        return cut(sheet, path.name, side, 0, SAMPLES)

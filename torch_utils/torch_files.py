@@ -1,0 +1,107 @@
+"""Tensors as pickles and `torch.save` hold them, read without running any code of the file.
+
+`torch.load` does this only for its zip format. Each tensor of a plain pickle, and weights saved before
+PyTorch 1.6, are in the older one: five pickles in a row, and then each storage's length and bytes.
+"""
+
+import io
+import pickle
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dnnlib.unpickling import Unpickler, require_keys
+
+MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+STORAGE_DTYPES = {
+    "FloatStorage": torch.float32,
+    "DoubleStorage": torch.float64,
+    "HalfStorage": torch.float16,
+    "BFloat16Storage": torch.bfloat16,
+    "LongStorage": torch.int64,
+    "IntStorage": torch.int32,
+    "ShortStorage": torch.int16,
+    "CharStorage": torch.int8,
+    "ByteStorage": torch.uint8,
+    "BoolStorage": torch.bool,
+}
+
+
+class NotNumbers(pickle.UnpicklingError):
+    """The file names something that is neither a tensor nor a plain container."""
+
+
+def load_weights(path: Path) -> Any:
+    """What `torch.save` wrote, in either format, on the CPU."""
+    if zipfile.is_zipfile(path):
+        return torch.load(path, map_location="cpu", weights_only=True)
+    return load_old_format(path.read_bytes())
+
+
+def load_old_format(data: bytes) -> Any:
+    """A storage comes back as a flat tensor."""
+    file = io.BytesIO(data)
+    reader = _StorageUnpickler(file, len(data))
+    if reader.load() != MAGIC_NUMBER:
+        raise ValueError("a tensor is not in torch's format")
+    _protocol, _machine, content, keys = (reader.load() for _ in range(4))
+    require_keys(keys)
+    for key in keys:
+        storage = reader.storages.pop(key)
+        announced, room = file.read(8), storage.view(torch.uint8).numpy().data
+        if announced != len(storage).to_bytes(8, "little") or file.readinto(room) < storage.nbytes:
+            raise ValueError("a tensor is cut short")
+    if reader.storages:
+        raise ValueError("a tensor has no data")
+    return content
+
+
+def _tensor(
+    storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
+) -> Tensor:
+    return torch.as_strided(storage, shape, strides, offset)  # Raises where the view leaves the storage.
+
+
+def _mapping(pairs: Any = ()) -> dict[Any, Any]:
+    """Python 2 gives an `OrderedDict` its items as an argument."""
+    if not isinstance(pairs, list | tuple):
+        raise ValueError("a mapping is not made of pairs")
+    require_keys([key for key, _ in pairs])
+    return dict(pairs)
+
+
+STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
+    ("collections", "OrderedDict"): _mapping,
+    ("torch._utils", "_rebuild_tensor"): _tensor,
+    ("torch._utils", "_rebuild_tensor_v2"): _tensor,
+    ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
+}
+
+
+class _StorageUnpickler(Unpickler):
+    def __init__(self, file: io.BytesIO, size: int) -> None:
+        super().__init__(file, size, _stand_in)
+        self.storages: dict[str, Tensor] = {}  # Empty until their bytes, which come last, are read.
+
+    def persistent_load(self, pid: Any) -> Tensor:
+        _, storage_type, key, _device, length, view = pid
+        require_keys([key])
+        if view is not None or not isinstance(length, int):
+            raise ValueError("a tensor is not in torch's format")
+        if key not in self.storages:
+            dtype = storage_type()
+            self.spend(length * dtype.itemsize)
+            self.storages[key] = torch.empty(length, dtype=dtype)
+        return self.storages[key]
+
+
+def _stand_in(module: str, name: str) -> Callable[..., Any]:
+    if module in ("torch", "torch.cuda") and name in STORAGE_DTYPES:
+        return lambda: STORAGE_DTYPES[name]
+    if (module, name) not in STAND_INS:
+        raise NotNumbers(f"{module}.{name}")
+    return STAND_INS[module, name]
