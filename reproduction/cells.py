@@ -42,7 +42,7 @@ class Cell:
         flags: Flags = {"--run-dir": str(self.run_dir), "--data": str(data), "--seed": str(self.seed)}
         if subset and self.dataset.subset:
             flags["--subset"] = str(self.dataset.subset)
-        return self.row.train | flags
+        return self.row.as_published | flags
 
     def score_flags(self) -> Flags:
         place: Flags = {"--network": str(self.run_dir), "--outdir": str(self.score_dir)}

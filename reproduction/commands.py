@@ -27,7 +27,7 @@ def details(table: Table) -> Iterator[str]:
     yield f"Data sets: {', '.join(dataset.name for dataset in table.datasets)}"
     yield f"Seeds: {', '.join(map(str, range(table.runs)))}"
     for row in table.rows:
-        yield f"\n{row.id}: {row.name}\n  train.py {shlex.join(spell_flags(row.train))}"
+        yield f"\n{row.id}: {row.name}\n  train.py {shlex.join(spell_flags(row.as_published))}"
         if row.score:
             yield f"  calc_metrics.py {shlex.join(spell_flags(row.score))}"
     yield from ["\nWhat was left to us:"] * bool(table.choices)

@@ -61,6 +61,15 @@ class Row:
     def preset(self) -> Preset:
         return PRESETS[self.train.get("--cfg") or "auto"]
 
+    @property
+    def as_published(self) -> Flags:
+        """`train`, and the preset's half-life where `train.py` would ramp it up and the papers do not."""
+        return (
+            self.train
+            if self.preset.always_ramps
+            else {"--ema-kimg": f"{self.preset.ema_kimg:g}"} | self.train
+        )
+
 
 @dataclass(frozen=True)
 class Table:

@@ -145,3 +145,21 @@ def test_how_far_an_old_best_counts(tmp_path, metric, later, up_to):
     (tmp_path / "best.json").write_text(json.dumps({"snapshot": names[0], "metric": metric, "value": 5}))
     best = history.best(tmp_path)
     assert (best and best["scored_up_to"]) == (up_to and names[up_to - 1])
+
+
+def test_a_tables_cell_continues_with_the_half_life_that_it_had():
+    own_flags = ("--resume=runs/insgen", "--data=photos")
+    assert "--ema-kimg was 20" in refusal("train", *own_flags, "--ema-kimg=10")
+    assert '"ema_rampup": null' in invoke("train", *own_flags, "--ema-kimg=20", "--dry-run").stdout
+
+
+def test_the_data_tells_which_classes_trained(project):
+    def use_local_data(options):
+        options["training_set_kwargs"].update(path="photos", max_size=1)
+        options["training_set_hash"] = ImageFolderDataset(**options["training_set_kwargs"]).content_hash
+
+    for run in ("stylegan2", "stopped"):
+        edit_options(project / "runs" / run, use_local_data)
+        assert "no training image had class 'a'" in refusal(
+            "generate", f"--network=runs/{run}", "--seeds=0", "--class=a", "--outdir=out"
+        )

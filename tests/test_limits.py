@@ -55,7 +55,9 @@ def test_a_run_falls_back_from_files_that_are_half_zeros(tmp_path):
     assert "checksum" in refusal("generate", f"--network={snapshot}", "--seeds=0", f"--outdir={tmp_path}")
     assert load_networks(broken).path == states(broken)[-1]
     zero_second_half(states(broken)[-1])
-    assert "falling back" in invoke("train", f"--resume={broken}", "--kimg=0.028").stdout
+    assert "falling back" in invoke("train", f"--resume={broken}", "--kimg=0.012").stdout
+    assert load_networks(broken).kimg == 0.012 and len(list(broken.glob("*-abandoned.*"))) == 1
+    invoke("train", f"--resume={broken}", "--kimg=0.028")
     assert_same_state(whole, broken)
 
 
@@ -94,7 +96,13 @@ def test_a_snapshot_cannot_ask_for_more_weights_than_it_holds(tmp_path, changes)
     )
 
 
-def test_nor_can_one_of_projected_gan(tmp_path):
+def test_a_latent_that_no_weight_depends_on_is_not_drawn(tmp_path):
+    G = stylegan2.Generator(8, 0, 8, 8, 3, {"num_layers": 0}, {"channel_max": 4})
+    snapshots.save_snapshot(tmp_path / "G", {"G_ema": G}, {})
+    assert "without layers" in refused_cheaply(with_arguments(tmp_path / "G", z_dim=10**9))
+
+
+def test_a_snapshot_of_projected_gan_has_the_same_limits(tmp_path):
     assert "more weights" in refused_cheaply(
         with_arguments(saved_fastgan(tmp_path)[0], channel_max=None, channel_base=2**30)
     )
@@ -134,6 +142,7 @@ def test_a_pickle_cannot_hide_much_in_shared_containers(tmp_path):
     assert "more than 500 parts" in refused_cheaply(pickled(tmp_path, networks))
 
 
+MANY_ROWS = pickle.dumps(torch.zeros(1).expand(10**6), 3)[2:-1]
 DEEP_KEY = pickle.dumps(nested(tuple, 40), 2)[2:-1]
 
 
@@ -146,9 +155,10 @@ DEEP_KEY = pickle.dumps(nested(tuple, 40), 2)[2:-1]
         b"\x80\x04\x8f(" + DEEP_KEY + b"\x90.",  # as would putting it in a set,
         b"\x80\x02ccollections\nOrderedDict\n]" + DEEP_KEY + b"N\x86a\x85R.",  # or in an argument.
         b"\x80\x02" + b"N0" * 600_000 + b"N.",
-        pickle.dumps([Call(torch.storage._load_from_bytes, data) for data in [pickle.dumps(0, 2)] * 2]),
+        b"\x80\x03cbuiltins\nset\n" + MANY_ROWS + b"R.",  # A tensor in place of the arguments,
+        b"\x80\x03ccollections\nOrderedDict\n]" + MANY_ROWS + b"a\x85R.",  # or of a pair.
     ],
-    ids=range(7),
+    ids=range(8),
 )
 def test_tiny_pickles_get_a_quick_refusal(tmp_path, content):
     (tmp_path / "model.pkl").write_bytes(content)
@@ -174,12 +184,13 @@ def test_a_storage_cannot_be_repeated_or_overstated(tmp_path):
 
 @settings(max_examples=25, derandomize=True, database=None, deadline=None)
 @given(st.sampled_from(list(torch_files.STORAGE_DTYPES.values())), st.lists(st.integers(0, 4), max_size=3))
-def test_the_old_format_reads_as_torch_wrote_it(dtype, shape):
+def test_the_old_format_reads_as_torch_wrote_it(tmp_path_factory, dtype, shape):
     tensor = (10 * torch.rand([3, *shape])).to(dtype)
     state = OrderedDict(
         whole=tensor, view=tensor[1:].transpose(0, -1), weight=torch.nn.Parameter(torch.ones(2))
     )
-    torch.testing.assert_close(torch_files.load_old_format(old_format(state)), dict(state), rtol=0, atol=0)
+    (path := tmp_path_factory.getbasetemp() / "old.pth").write_bytes(old_format(state))
+    torch.testing.assert_close(torch_files.load_weights(path), dict(state), rtol=0, atol=0)
     with pytest.raises(ValueError, match="cut short"):
         torch_files.load_old_format(old_format(state)[:-1])
 

@@ -167,6 +167,14 @@ def test_output_among_the_photos_never_becomes_training_data(monkeypatch):
     assert "no images but Frugan's own" in refusal("train", *BRIEF, f"--data={run}")
 
 
+def test_a_converted_folder_is_left_out_only_beside_its_originals(tmp_path):
+    write_images(tmp_path / "set/raw", random_images(4, 16, seed=1), "jpg")
+    invoke("dataset_tool", "--source=set/raw", "--dest=set/small")
+    invoke("dataset_tool", "--source=photos", "--dest=set/others")
+    assert ImageFolderDataset("set", use_labels=True).class_names == ["others", "raw"]
+    assert len(ImageFolderDataset("set/small")) == 4
+
+
 def test_only_the_samples_of_a_folder_are_scored():
     invoke(*GENERATE.split(), "--seeds=0-4", "--video=gif")
     assert json.loads(invoke("calc_metrics", "--generated=mine", "--data=photos").stdout)["num_gen"] == 5

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from tests.dataset_samples import encode, everything, noise, numbered, write
 from tests.helpers import invoke, refusal
@@ -24,7 +24,7 @@ PAIR = np.stack([RAMP, RAMP // 2])  # The second is darker, and must stay so.
 def png16(pixels):
     height, width, channels = pixels.shape
     rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
-    header = struct.pack(">2I5B", width, height, 16, {3: 2, 4: 6}[channels], 0, 0, 0)
+    header = struct.pack(">2I5B", width, height, 16, {2: 4, 3: 2, 4: 6}[channels], 0, 0, 0)
     chunks = ((b"IHDR", header), (b"IDAT", zlib.compress(rows)), (b"IEND", b""))
     return b"\x89PNG\r\n\x1a\n" + b"".join(
         struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
@@ -49,6 +49,16 @@ def tiff16(pixels, photometric, order="<", deflate=False):
     entries = b"".join(struct.pack(f"{order}HHIHH", tag, 3, 1, value, 0) for tag, value in tags.items())
     start = {"<": b"II", ">": b"MM"}[order] + struct.pack(f"{order}HI", 42, 8 + len(data))
     return start + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
+
+
+def planar_tiff16(grey, deflate=False):
+    """RGB, with each of its three planes stored as `grey`."""
+    plane = grey.astype("<u2").tobytes()
+    plane = zlib.compress(plane) if deflate else plane
+    tags = TiffImagePlugin.ImageFileDirectory_v2()
+    tags.update({256: 16, 257: 16, 258: (16,) * 3, 259: 8 if deflate else 1, 262: 2, 277: 3, 278: 16, 284: 2})
+    tags.update({273: (0,) * 3, 279: (len(plane),) * 3})  # Offsets count from the directory's end.
+    return b"II*\0\x08\0\0\0" + tags.tobytes(8) + plane
 
 
 def both_ways(path, tmp_path, *flags, **options):
@@ -76,6 +86,11 @@ def colour(values):
         ("png", lambda x: png16(colour(np.rint(x * 4095 / 255))), "0 to 4095"),
         ("png", lambda x: png16(np.dstack([colour(x), x * 0 + 65535])), "0 to 255"),
         ("tif", lambda x: tiff16(colour(x * 4), 2), "0 to 1023"),
+        ("png", lambda x: png16(np.dstack([x * 4, x * 0 + 65535])), "0 to 1023"),
+        ("ppm", lambda x: b"P6 16 16 65535\n" + colour(x * 4).astype(">u2").tobytes(), "0 to 1023"),
+        ("tif", lambda x: planar_tiff16(x * 4), "0 to 1023"),
+        ("tif", lambda x: planar_tiff16(x * 257), "0 to 65,535"),
+        ("tif", lambda x: planar_tiff16(x * 257, deflate=True), "0 to 65,535"),
         ("tif", lambda x: tiff16(colour(x), 2, ">", deflate=True), "0 to 255"),
     ],
 )
@@ -92,6 +107,17 @@ def test_white_is_zero(tmp_path, scale, deflate):
         write(tmp_path / "set", {"a.tif": tiff16(RAMP * scale, 0, deflate=deflate)}), tmp_path
     )
     assert np.abs(pixels[0, ..., 0] - (255 - RAMP)).max() <= 1
+
+
+def test_what_would_train_on_black_is_refused(tmp_path):
+    mixed = write(
+        tmp_path / "mixed",
+        {"a.png": encode(np.uint16(RAMP * 16)), "b.tif": encode(np.float32(RAMP / 255), "TIFF")},
+    )
+    planar = write(tmp_path / "planar", {"a.tif": planar_tiff16(RAMP * 16, deflate=True)})
+    for folder, cause in ((mixed, "fit no one scale"), (planar, "save it interleaved")):
+        assert cause in refusal("train", *TINY, f"--data={folder}")
+        assert cause in refusal("dataset_tool", f"--source={folder}", f"--dest={tmp_path / 'out.zip'}")
 
 
 @settings(derandomize=True, database=None, deadline=None)

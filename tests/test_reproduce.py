@@ -153,6 +153,13 @@ def test_every_built_in_recipe_resolves_alike_on_any_machine(offer):
         assert trained(row.train | machine.fit(row, offer)) == trained(row.train), row.id
 
 
+def test_a_table_trains_with_the_published_average():
+    lines = invoke(
+        "reproduce", "run", "qaddrs-1", "--rows=diffaug,insgen,projected", "--datasets=AnimalFace-dog", "-n"
+    ).stdout
+    assert re.findall(r"--ema-kimg=(\S+)", lines) == ["10", "20"]
+
+
 def test_the_auto_preset_keeps_its_batch(own):
     own.write_text(RECIPES.replace("--cfg=demo", "").replace("--batch=4", ""))
     assert "train.py" in (lines := invoke("reproduce", "run", own, "--gpus=4", "-n").stdout)

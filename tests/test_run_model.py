@@ -64,6 +64,14 @@ def test_a_stopped_run_generates_what_an_unbroken_one_of_that_length_does(backbo
     assert pictures(stopped, tmp_path / "from-state") == expected
 
 
+def test_a_run_that_is_ended_where_it_stopped_keeps_that_snapshot(tmp_path, monkeypatch):
+    at_iteration(monkeypatch, 5, lambda _: signal.raise_signal(signal.SIGINT))
+    invoke("train", *TINY, f"--run-dir={tmp_path}", ok=False)
+    for kimg in (0.02, 0.028):
+        assert "until the next" not in invoke("train", f"--resume={tmp_path}", f"--kimg={kimg}").stdout
+    assert snapshots(tmp_path) == ["000000", "000000_020", "000000_028"]
+
+
 def page_text(run):
     return (run / "report.html").read_text().replace('<span class="word">', "").replace("</span>", "")
 
@@ -96,13 +104,17 @@ def test_a_kill_during_a_refresh_leaves_no_snapshot_behind(tmp_path, monkeypatch
     assert snapshots(tmp_path) == ["000000", "000000_024"]
 
 
-@pytest.mark.parametrize(("cost", "expected_gap"), [(0.1, 60), (5, 300)])
-def test_refreshes_follow_the_clock_and_take_under_two_percent(tmp_path, monkeypatch, cost, expected_gap):
+@pytest.mark.parametrize(
+    ("cost", "step_seconds", "steps_apart"), [(0.1, 11, [2, 4, 6, 6]), (5, 55, [6, 6, 6])]
+)
+def test_refreshes_follow_the_clock_and_take_under_two_percent(
+    tmp_path, monkeypatch, cost, step_seconds, steps_apart
+):
     clock, moments, step, write = [0.0], [], Trainer.step, SnapshotKeeper._write
     monkeypatch.setattr(training_loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
     def stepping(trainer, *batch):
-        clock[0] += expected_gap / 5.5
+        clock[0] += step_seconds
         step(trainer, *batch)
 
     def writing(keeper, name):
@@ -114,7 +126,7 @@ def test_refreshes_follow_the_clock_and_take_under_two_percent(tmp_path, monkeyp
     monkeypatch.setattr(SnapshotKeeper, "_write", writing)
     invoke("train", *TINY, "--kimg=0.088", f"--run-dir={tmp_path}")
     gaps = torch.tensor(moments[:-1]).diff()
-    assert len(gaps) == 3 and (gaps > expected_gap).all() and (gaps < 1.2 * expected_gap).all()
+    assert (gaps / step_seconds).round().tolist() == steps_apart
     assert len(gaps) * cost / gaps.sum() < 0.02
 
 

@@ -195,8 +195,7 @@ def test_presets_have_their_published_values(cfg, gpus, expected):
     ("flags", "names", "target", "ada_kimg"),
     [
         (["--cfg=auto", "--aug=dani"], ["AugmentPipe", "DANIPipe"], 0.6, 500),
-        (["--cfg=auto", "--aug=dani", "--kimg=100"], ["AugmentPipe", "DANIPipe"], 0.6, 500),
-        (["--cfg=auto", "--aug=dani", "--kimg=99"], ["AugmentPipe", "DANIPipe"], 0.6, 20),
+        (["--cfg=auto", "--aug=dani", "--kimg=1"], ["AugmentPipe", "DANIPipe"], 0.6, 500),
         (["--cfg=auto", "--aug=noaug,dani"], ["DANIPipe"], 0.6, 500),
         (["--cfg=low_shot", "--aug=diffusion"], ["DiffAugment", "DiffusionPipe"], 0.6, 100),
         (["--cfg=low_shot", "--aug=diffaug,ada"], ["DiffAugment", "AugmentPipe"], 0.6, 500),

@@ -8,6 +8,7 @@ import io
 import pickle
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,15 +36,28 @@ class NotNumbers(pickle.UnpicklingError):
     """The file names something that is neither a tensor nor a plain container."""
 
 
+@dataclass(frozen=True)
+class Stored:
+    """Keeps a tensor from the pickle's operations. Unpacking one would make an object of each of its rows."""
+
+    tensor: Tensor
+
+
 def load_weights(path: Path) -> Any:
     """What `torch.save` wrote, in either format, on the CPU."""
     if zipfile.is_zipfile(path):
         return torch.load(path, map_location="cpu", weights_only=True)
-    return load_old_format(path.read_bytes())
+    return _unwrapped(load_old_format(path.read_bytes()), {})
+
+
+def _unwrapped(value: Any, done: dict[int, Any]) -> Any:
+    if isinstance(value, dict) and id(value) not in done:
+        done[id(value)] = {key: _unwrapped(part, done) for key, part in value.items()}
+    return value.tensor if isinstance(value, Stored) else done.get(id(value), value)
 
 
 def load_old_format(data: bytes) -> Any:
-    """A storage comes back as a flat tensor."""
+    """Tensors and storages come back as `Stored`."""
     file = io.BytesIO(data)
     reader = _StorageUnpickler(file, len(data))
     if reader.load() != MAGIC_NUMBER:
@@ -61,9 +75,11 @@ def load_old_format(data: bytes) -> Any:
 
 
 def _tensor(
-    storage: Tensor, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
-) -> Tensor:
-    return torch.as_strided(storage, shape, strides, offset)  # Raises where the view leaves the storage.
+    storage: Stored, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], *_: Any
+) -> Stored:
+    return Stored(
+        torch.as_strided(storage.tensor, shape, strides, offset)
+    )  # Raises if it leaves the storage.
 
 
 def _mapping(pairs: Any = ()) -> dict[Any, Any]:
@@ -87,7 +103,7 @@ class _StorageUnpickler(Unpickler):
         super().__init__(file, size, _stand_in)
         self.storages: dict[str, Tensor] = {}  # Empty until their bytes, which come last, are read.
 
-    def persistent_load(self, pid: Any) -> Tensor:
+    def persistent_load(self, pid: Any) -> Stored:
         _, storage_type, key, _device, length, view = pid
         require_keys([key])
         if view is not None or not isinstance(length, int):
@@ -96,7 +112,7 @@ class _StorageUnpickler(Unpickler):
             dtype = storage_type()
             self.spend(length * dtype.itemsize)
             self.storages[key] = torch.empty(length, dtype=dtype)
-        return self.storages[key]
+        return Stored(self.storages[key])
 
 
 def _stand_in(module: str, name: str) -> Callable[..., Any]:

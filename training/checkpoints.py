@@ -9,6 +9,7 @@ from dnnlib import UserError
 from torch_utils import distributed, persistence
 from training import history, run_files
 from training.run_folder import RunFolder
+from training.snapshots import exact_kimg
 from training.trainer import Trainer
 
 KIND = "Frugan training state"
@@ -104,6 +105,8 @@ def _read_newest(trainer: Trainer, folder: RunFolder) -> dict[str, Any] | None:
         for damaged in paths[:index]:
             folder.say(f"{damaged.name} is truncated or damaged; falling back to {path.name}")
             damaged.rename(damaged.with_suffix(".damaged"))
+        if index:
+            _set_aside_later_snapshots(folder, run_files.kimg_of(path.name) or 0)
         trainer.load_tensors(tensors)
         return header
     if paths or run_files.snapshots(folder.path) or (folder.path / history.STATS).exists():
@@ -112,3 +115,12 @@ def _read_newest(trainer: Trainer, folder: RunFolder) -> dict[str, Any] | None:
             f"{folder.path} cannot continue: {cause}. To fine-tune in a new run, give --resume a snapshot"
         )
     return None
+
+
+def _set_aside_later_snapshots(folder: RunFolder, kimg: float) -> None:
+    """They would pass for the run's model, though it is now an earlier one."""
+    for snapshot in run_files.snapshots(folder.path):
+        if exact_kimg(snapshot) > kimg:
+            snapshot.replace(aside := snapshot.with_stem(f"{snapshot.stem}-abandoned"))
+            (folder.path / run_files.samples_name(snapshot.name)).unlink(missing_ok=True)
+            folder.say(f"{snapshot.name} is later than that, and is now {aside.name}")

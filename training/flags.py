@@ -59,7 +59,7 @@ EXPERIMENT = [
     _flag("--augpipe", tuple(presets.AUGPIPES), "ADA's transforms [default: bgc]"),
     _flag("--DiffAugment", CommaList(), "DiffAugment's policy [default: color,translation,cutout]"),
     _flag("--target", SHARE, "The mean sign of real logits that the controller aims at"),
-    _flag("--ada-kimg", POSITIVE, "The kimg in which p can go from 0 to 1 [default: 20 in a short run]"),
+    _flag("--ada-kimg", POSITIVE, "The kimg in which p can go from 0 to 1; lower it for short runs"),
     _flag("--noise-sd", POSITIVE, "σ of DANI or diffusion"),
     _flag("--beta-end", Number(0, 1, min_open=True, max_open=True), "β_T of DANI or diffusion", "X"),
     _flag("--ts-dist", ("priority", "uniform"), "Distribution of t in DANI or diffusion"),

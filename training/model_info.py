@@ -21,10 +21,14 @@ def describe(
     return {
         "kimg": kimg,
         "augment_p": status["Progress/augment"],
-        "class_names": dataset.class_names,
-        "classes_in_use": dataset.classes_in_use,
-        "label_vectors": dataset.classes_in_use is None,
-    } | from_experiment(experiment, status["Progress/overfit_p"])
+        **from_labels(dataset),
+        **from_experiment(experiment, status["Progress/overfit_p"]),
+    }
+
+
+def from_labels(dataset: ImageFolderDataset) -> dict[str, Any]:
+    in_use = dataset.classes_in_use
+    return {"class_names": dataset.class_names, "classes_in_use": in_use, "label_vectors": in_use is None}
 
 
 def from_experiment(experiment: Experiment, overfit_p: float) -> dict[str, Any]:

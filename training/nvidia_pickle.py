@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from dnnlib import EasyDict, UserError, outputs
 from dnnlib.unpickling import Inert, Unpickler
@@ -104,7 +104,7 @@ def _numpy_scalar(dtype: Inert, data: bytes) -> Any:
     return np.frombuffer(data, code, count=1).item()
 
 
-def _storage(data: bytes) -> Tensor:
+def _storage(data: bytes) -> Any:
     """Stands in for `torch.storage._load_from_bytes`, which unpickles its argument without limits."""
     try:
         return torch_files.load_old_format(data)
@@ -135,7 +135,7 @@ def _stand_in(module: str, name: str) -> Callable[..., Any]:
 
 def _rebuild(module: _Module, is_discriminator: bool) -> nn.Module:
     entries = islice(module.entries("", set()), 2 * MAX_TENSORS)
-    tensors = {name: entry for name, entry in entries if isinstance(entry, Tensor)}
+    tensors = {name: entry.tensor for name, entry in entries if isinstance(entry, torch_files.Stored)}
     if "synthesis.input.freqs" in tensors:
         raise _Refused("is a StyleGAN3 model, and Frugan reads StyleGAN2 ones only")
     network_class = stylegan2.Discriminator if is_discriminator else stylegan2.Generator

@@ -155,8 +155,6 @@ def resolve_experiment(given: Mapping[str, Any], data: DataFacts, execution: Exe
     finetunes = finetune_source(given) is not None
     if finetunes or "diffusion" in augs:
         preset = replace(preset, ada_kimg=min(preset.ada_kimg, presets.FAST_ADA_KIMG))
-    if execution.total_kimg < presets.SHORT_RUN_KIMG:
-        preset = replace(preset, ada_kimg=presets.SHORT_RUN_ADA_KIMG)
 
     if projected:
         G, D = _projected_networks(flag, preset, data, augs)

@@ -180,9 +180,10 @@ def _same_model(before: str | None, now: str | None) -> bool:
 def _continue(
     run_dir: Path, stored: Config, given: Kwargs, scorer: type[Scorer], verify: bool
 ) -> tuple[Config, ImageFolderDataset]:
-    changes = []
+    changes, experiment = [], stored.experiment
+    neutral = NEUTRAL | ({} if experiment.ema_rampup else {"ema_kimg": experiment.ema_kimg})
     for name in (str(option.name) for option in EXPERIMENT):
-        before, now = (flags.get(name, NEUTRAL.get(name)) for flags in (stored.flags, given))
+        before, now = stored.flags.get(name, neutral.get(name)), given.get(name, neutral.get(name))
         moved = name in PATH_FLAGS and before and now  # The data is compared by content below.
         if before != now and not moved and not (name == "resume" and _same_model(before, now)):
             before, now = (without_secrets(spelled(value)) for value in (before, now))
@@ -190,7 +191,6 @@ def _continue(
     if changes:
         raise UserError(f"this run cannot continue with other settings: {'; '.join(changes)}")
 
-    experiment = stored.experiment
     kwargs: Kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
     execution = options.resolve_execution(given, kwargs["resolution"], _ranks(given), experiment.batch_size)
     scorer.check(execution)

@@ -57,8 +57,6 @@ DIFFUSION_CUTOUT_RATIO = 0.2
 DIFFUSION_VIEW_P = 0.2  # InsGen's contrastive views.
 EMA_RAMPUP = 0.05  # The half-life is at most this share of the images shown.
 FAST_ADA_KIMG = 100  # With diffusion, and when fine-tuning.
-# In a run shorter than the first, p would hardly leave 0, so it gets the second as its `ada_kimg`.
-SHORT_RUN_KIMG, SHORT_RUN_ADA_KIMG = 100, 20
 REJECT_LAMBDA = 0.25
 INSGEN_QUEUE_DIVISOR = 20  # Each queue holds 5% of the training set.
 FEATURES = "tf_efficientnet_lite0"

@@ -8,8 +8,11 @@ from typing import Any
 from dnnlib import EasyDict, UserError
 from torch_utils import persistence
 from training import checkpoints, history, model_info, run_files
-from training.config import Config
-from training.snapshots import network_from
+from training.config import Config, Experiment
+from training.dataset import ImageFolderDataset
+from training.snapshots import exact_kimg, network_from
+
+MOST_REREAD = 10_000  # Images. A larger set would hold up every command.
 
 
 def candidates(folder: Path) -> Iterator[tuple[Path, str]]:
@@ -22,7 +25,7 @@ def candidates(folder: Path) -> Iterator[tuple[Path, str]]:
         raise UserError(f"{folder} holds no {run_files.SNAPSHOT_PREFIX}* file{hint}")
     found = [(path, "the newest snapshot") for path in snapshots[-1:]]
     found += [(path, "the last saved state") for path in states]
-    found.sort(key=lambda candidate: -_kimg(candidate[0]))  # Stable, so a snapshot precedes its state.
+    found.sort(key=lambda candidate: -exact_kimg(candidate[0]))  # Stable, so a snapshot precedes its state.
     newest, reason = found[0]
     if best := history.best(folder):
         score = f"{best['metric']} {best['value']:.4g}"
@@ -43,7 +46,7 @@ def load_state(path: Path, names: Iterable[str]) -> EasyDict:
     if info is None:  # Format 1 has the classes in the snapshots only.
         snapshot = run_files.snapshots(path.parent)[-1]
         info = persistence.read_header(snapshot)["info"] | {"kimg": run_files.kimg_of(path.name)}
-        info |= model_info.from_experiment(experiment, float(tensors["loss.controller.p"]))
+        info |= _missing_from_format_1(experiment, float(tensors["loss.controller.p"]))
     networks = model_info.checked(info, path)
     G, D = (experiment.G_kind, experiment.G_kwargs), (experiment.D_kind, experiment.D_kwargs)
     layout = {"G": (*G, "loss.G."), "D": (*D, "loss.D."), "G_ema": (*G, "G_ema.")}
@@ -52,20 +55,20 @@ def load_state(path: Path, names: Iterable[str]) -> EasyDict:
 
 
 def complete_format_1(networks: EasyDict, path: Path) -> None:
-    """Such a snapshot lacks its data's hash and DANI's p. A folder whose log shows it has both."""
+    """Such a snapshot lacks its data's hash, its classes in use and DANI's p. Its own run folder has them."""
     with suppress(UserError):
         experiment = Config.read(path.parent).experiment
         for tick in history.ticks(path.parent):
             same_moment = (tick.get("Progress/kimg"), tick.get("Progress/augment"))
             if same_moment == (networks.kimg, networks.augment_p):
-                networks.update(model_info.from_experiment(experiment, tick["Progress/overfit_p"]))
+                networks.update(_missing_from_format_1(experiment, tick["Progress/overfit_p"]))
 
 
-def _kimg(path: Path) -> float:
-    """A snapshot's name may give whole kimg only."""
-    header: dict[str, Any] = {}
-    with suppress(OSError, UserError):
-        header = persistence.read_header(path) if path.suffix == run_files.SUFFIX else {}
-    with suppress(LookupError, TypeError, ValueError):
-        return float(header["info"]["kimg"])
-    return run_files.kimg_of(path.name) or 0
+def _missing_from_format_1(experiment: Experiment, overfit_p: float) -> dict[str, Any]:
+    info = model_info.from_experiment(experiment, overfit_p)
+    if experiment.G_kwargs["c_dim"]:
+        with suppress(UserError, OSError, ValueError):
+            dataset = ImageFolderDataset(**experiment.training_set_kwargs, verify=False)
+            if dataset.num_originals <= MOST_REREAD and dataset.content_hash == experiment.training_set_hash:
+                info |= model_info.from_labels(dataset)
+    return info

@@ -48,6 +48,7 @@ class SnapshotKeeper:
         exact = taken or self.trainer.execution.kimg_per_tick < 1
         ledger.last_snapshot = run_files.snapshot_name(run_files.stamp(images, exact))
         ledger.unscored, ledger.interim_is_newest = self.scorer is not None, False
+        ledger.interims = [name for name in ledger.interims if name != ledger.last_snapshot]
         return self._write(ledger.last_snapshot)
 
     def announce_interim(self) -> None:

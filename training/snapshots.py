@@ -1,6 +1,7 @@
 """Network snapshots: G, D and G_ema with the arguments that rebuild them."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 
 from dnnlib import EasyDict, UserError, get_obj_by_name
 from torch_utils import persistence
-from training import model_info
+from training import model_info, run_files
 from training.rebuilding import rebuild
 
 KIND = "Frugan network snapshot"
@@ -55,6 +56,14 @@ def load_snapshot(path: Path, names: Iterable[str] = NETWORKS) -> EasyDict:
         layout = header["networks"][name]
         snapshot[name] = network_from(tensors, layout["kind"], layout["init_kwargs"], f"{name}.")
     return snapshot
+
+
+def exact_kimg(path: Path) -> float:
+    """Of a run's snapshot or state. The name alone may give whole kimg only."""
+    with suppress(OSError, UserError, LookupError, TypeError, ValueError):
+        if path.suffix == run_files.SUFFIX:
+            return float(persistence.read_header(path)["info"]["kimg"])
+    return run_files.kimg_of(path.name) or 0
 
 
 def network_from(

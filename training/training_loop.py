@@ -19,6 +19,7 @@ from training.trainer import Trainer
 
 SAVE_EVERY_SECONDS = 600
 REFRESH_EVERY_SECONDS = 60
+FIRST_REFRESH_SECONDS = 15  # The pauses then double, since a model changes fastest at first.
 TRAINING_PER_REFRESH = 60  # Times as long as the last one took, which keeps refreshes under 2%.
 
 
@@ -34,7 +35,7 @@ def training_loop(
     """Train on from the saved state. Returns False if a signal ended it early, with the state saved."""
     execution = trainer.execution
     ticks = TickReporter(trainer, folder, ledger)
-    saved_at = refreshed_at = time.monotonic()
+    began_at = saved_at = refreshed_at = time.monotonic()
 
     def save() -> None:
         nonlocal saved_at
@@ -65,6 +66,12 @@ def training_loop(
         report.write_page()
         return True
 
+    if (
+        ledger.interim_is_newest and trainer.images_shown >= execution.total_images
+    ):  # It ends where it stopped.
+        with stop.deferred():
+            snapshots.write()
+            save()
     if ledger.unscored:
         if not score():
             return False
@@ -88,7 +95,8 @@ def training_loop(
                 checkpoints.require_finite(trainer)
 
             now = time.monotonic()
-            pause = max(REFRESH_EVERY_SECONDS, TRAINING_PER_REFRESH * ledger.refresh_seconds)
+            pause = min(max(FIRST_REFRESH_SECONDS, refreshed_at - began_at), REFRESH_EVERY_SECONDS)
+            pause = max(pause, TRAINING_PER_REFRESH * ledger.refresh_seconds)
             stopping, refresh_due, save_due = distributed.any_rank(
                 stop.received,
                 folder.writer and now - refreshed_at > pause,

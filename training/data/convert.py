@@ -56,6 +56,8 @@ class Recipe:
     def apply(self, item: Item) -> _Outcome:
         try:
             image = item.load()
+        except UserError:
+            raise  # About the whole set.
         except Exception as error:  # Decoders raise errors of every type on damaged files.
             return _Outcome(item.name, fault=explain(error))
         if isinstance(image, np.ndarray):
@@ -109,7 +111,10 @@ def convert_dataset(
         if first is None:
             raise UserError(f"every image in {origin} is too small for {recipe.width}x{recipe.height}")
         labels = source.labels(faults)
-        write(LABEL_FILE, label_file(kept, labels))
+        write(
+            LABEL_FILE,
+            label_file(kept, labels, "" if destination.suffix.lower() == ".zip" else source.origin),
+        )
 
     for line in source.describe() + skipped_lines(faults):
         print(line)

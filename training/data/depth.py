@@ -1,20 +1,20 @@
 """Images of more than 8 bits, and the one linear scale that takes a whole set of them to 8."""
 
-import sys
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
 from PIL import Image, TiffImagePlugin
 
+from dnnlib import UserError
+from training.data import deep_colour
+
 #: The values of black and of white. "full" is each file's own: 0 to 65,535, or 0 to 1 for floats.
 ValueRange = Sequence[float] | Literal["full"]
 
 NO_DEEP_IMAGES = "--range would have no effect: no image here has more than 8 bits"
 WHITE_IS_ZERO = 0  # A TIFF's photometric interpretation.
-#: Pillow keeps the high byte of 16-bit colour. Told the other byte order, it keeps the low one.
-OTHER_BYTE_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
-DEEP_COLOUR = tuple(f"{bands};16{order}" for bands in ("RGB", "RGBA", "RGBX") for order in OTHER_BYTE_ORDER)
+FLATTEST = 1 / 64  # The least share of the scale that the floats, or the integers, of a set may span.
 
 
 class Levels(NamedTuple):
@@ -25,7 +25,7 @@ class Levels(NamedTuple):
 
 def is_deep(image: Image.Image) -> bool:
     """Call before the image is loaded."""
-    return image.mode.startswith(("I", "F")) or _has_deep_colour(image)
+    return image.mode.startswith(("I", "F")) or deep_colour.is_deep(image)
 
 
 def levels_of(image: Image.Image) -> Levels:
@@ -44,6 +44,11 @@ def range_of_set(levels: Iterable[Levels]) -> ValueRange:
     low, high = min(ends[0] for ends in by_type.values()), max(ends[1] for ends in by_type.values())
     if low == high:
         return "full"
+    if any(most - least < FLATTEST * (high - low) for least, most in by_type.values()):
+        spans = " and ".join(f"from {least:g} to {most:g}" for least, most in by_type.values())
+        raise UserError(
+            f"the set's floats and integers, {spans}, fit no one scale; convert one kind, or give --range"
+        )
     white = 2 ** max(int(np.ceil(high)).bit_length(), 1) - 1
     return [0, white] if _spans_half(low, high, white) else [low, high]
 
@@ -57,8 +62,8 @@ def describe_range(value_range: ValueRange) -> str:
 
 def to_8_bits(image: Image.Image, value_range: ValueRange) -> Image.Image:
     """Values outside the range are clipped. Pillow's own conversion would clip at 255."""
-    if image.mode.startswith("RGB") and value_range == "full":
-        return image  # Pillow's high byte, as in NVIDIA's tool.
+    if value_range == "full" and deep_colour.is_deep(image) and not deep_colour.is_planar(image):
+        return image  # Pillow's own 8 bits, as in NVIDIA's tool.
     black, white = (0, _white(image)) if isinstance(value_range, str) else value_range
     pixels = np.rint((_values(image) - black) * (255 / (white - black))).clip(0, 255).astype(np.uint8)
     if getattr(image, "tag_v2", {}).get(TiffImagePlugin.PHOTOMETRIC_INTERPRETATION) == WHITE_IS_ZERO:
@@ -77,25 +82,10 @@ def _white(image: Image.Image) -> float:
     return 1 if image.mode == "F" else 65535
 
 
-def _raw_mode(arguments: object) -> object:
-    return arguments[0] if isinstance(arguments, tuple) and arguments else arguments
-
-
-def _has_deep_colour(image: Image.Image) -> bool:
-    return any(_raw_mode(tile.args) in DEEP_COLOUR for tile in getattr(image, "tile", ())[:1])
-
-
 def _values(image: Image.Image) -> np.ndarray:
     """[H, W] or [H, W, 3]."""
-    if _has_deep_colour(image):
-        twin = Image.open(image.fp, formats=[image.format])  # type: ignore[attr-defined,list-item]
-        for index, tile in enumerate(twin.tile):
-            mode = str(_raw_mode(tile.args))
-            mode = mode[:-1] + OTHER_BYTE_ORDER[mode[-1]]
-            twin.tile[index] = tile._replace(
-                args=(mode, *tile.args[1:]) if isinstance(tile.args, tuple) else mode
-            )
-        return (np.asarray(twin) + np.float32(256) * np.asarray(image))[..., :3]
+    if deep_colour.is_deep(image):
+        return deep_colour.read(image)
     values = np.asarray(image, np.float32 if image.mode.startswith("I;16") else np.float64)
     if not np.isfinite(values).all():
         raise ValueError("some of its values are not finite")

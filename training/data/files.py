@@ -6,7 +6,7 @@ import stat
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
@@ -14,6 +14,7 @@ from typing import IO, Any
 from dnnlib import UserError, outputs
 from dnnlib.util import user_path
 
+LABEL_FILE = "dataset.json"
 MAX_FILE_BYTES = 512 << 20
 # HEIC is listed although Pillow cannot read it: such photos must be reported, not taken for stray files.
 IMAGE_SUFFIXES = (
@@ -56,10 +57,18 @@ class Files(ABC):
     def checksum(self, name: str) -> int:
         return zlib.crc32(self.read(name))
 
+    def fingerprint(self, name: str) -> str:
+        """Tells a file by its own name and size, without giving that name away."""
+        with suppress(OSError, ValueError):
+            return f"{_name_digest(name)}-{self.size(name)}"
+        return ""
+
     def leave_out_own_output(self, keep_samples: bool) -> None:
         """Naming a folder of nothing but Frugan's output asks for its samples, but never for its sheets."""
         runs = {name.removesuffix(outputs.OPTIONS_FILE) for name in self.other_names}
         kinds = {name: mark.kind for name in self.image_names if (mark := self._mark(name, runs))}
+        converted = tuple(self._converted_folders())
+        kinds |= {name: "dataset" for name in self.image_names if name.startswith(converted)}
         keep_samples = keep_samples or len(kinds) == len(self.image_names)
         self.own_output = [name for name, kind in kinds.items() if not (keep_samples and kind == "sample")]
         self.image_names = sorted(set(self.image_names).difference(self.own_output))
@@ -67,6 +76,18 @@ class Files(ABC):
     def describe_left_out(self) -> list[str]:
         groups = {"Frugan's own output": self.own_output, "links to what is there already": self.repeats}
         return [f"Left out, as {why}: {some_of(names)}" for why, names in groups.items() if names]
+
+    def _converted_folders(self) -> Iterator[str]:
+        """Those that the dataset tool made from images that are here too. Others are data like any."""
+        for label_file in (name for name in self.other_names if name.endswith(f"/{LABEL_FILE}")):
+            with suppress(Exception), self.open(label_file) as file:
+                mark = outputs.read_mark(file) if self.size(label_file) <= MAX_FILE_BYTES else None
+                folder, origin = label_file.removesuffix(LABEL_FILE), mark.detail if mark else ""
+                others = (name for name in self.image_names if origin and not name.startswith(folder))
+                if origin in (
+                    self.fingerprint(name) for name in others if origin.startswith(_name_digest(name))
+                ):
+                    yield folder
 
     def _mark(self, name: str, runs: set[str]) -> outputs.Mark | None:
         folder, slash, base = name.rpartition("/")
@@ -169,6 +190,10 @@ def printable(name: str) -> str:
 def some_of(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(printable, names[:most])) + more
+
+
+def _name_digest(name: str) -> str:
+    return f"{zlib.crc32(os.fsencode(name.rpartition('/')[2])):08x}"
 
 
 def _is_image(name: str) -> bool:

@@ -45,6 +45,7 @@ class Source:
     labels: Callable[[Faults], Labels | None] = lambda _: None  # In the order of the items.
     describe: Callable[[], list[str]] = list
     encoded: bool = True  # Loading an item means decoding it.
+    origin: str = ""  # The fingerprint of its first file.
 
 
 def open_source(path: str, max_images: int | None, value_range: depth.ValueRange | None = None) -> Source:
@@ -82,7 +83,9 @@ class _ImageFiles:
         except UserError:
             self.labels(survey.inspect(self.files).faults)  # An unreadable image needs none.
         items = (Item(name, partial(self.load, name)) for name in self.names)
-        return Source(len(self.names), items, self.labels, self.describe)
+        return Source(
+            len(self.names), items, self.labels, self.describe, origin=self.files.fingerprint(self.names[0])
+        )
 
     def load(self, name: str) -> Image.Image:
         image = open_image(self.files.read(name))

@@ -24,10 +24,12 @@ def image_name(number: int) -> str:
     return f"{number // 1000:05}/img{number:08}.png"
 
 
-def label_file(numbers: list[int], labels: Labels | None) -> bytes:
+def label_file(numbers: list[int], labels: Labels | None, origin: str = "") -> bytes:
+    """With the source's `Files.fingerprint`, a set that holds both can tell that these are its own images."""
     pairs = labels and list(zip(map(image_name, numbers), labels.values[numbers].tolist(), strict=True))
     names = {"class_names": labels.class_names} if labels and labels.class_names else {}
-    return json.dumps({"labels": pairs, **names}).encode()
+    mark = {"comment": str(outputs.Mark("dataset", origin))} if origin else {}
+    return json.dumps({"labels": pairs, **names, **mark}).encode()
 
 
 def uncompressed_png(pixels: np.ndarray) -> bytes:

@@ -144,6 +144,8 @@ class MappingNetwork(nn.Module):
             out_width = w_dim if index == num_layers - 1 else layer_features or w_dim
             self.add_module(f"fc{index}", FullyConnectedLayer(width, out_width, activation, lr_multiplier))
             width = out_width
+        if width != w_dim:
+            raise ValueError(f"a mapping without layers cannot turn {width} values into {w_dim}")
         if num_ws is not None and w_avg_beta is not None:
             self.register_buffer("w_avg", torch.zeros(w_dim))
 
