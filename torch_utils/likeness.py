@@ -17,7 +17,7 @@ SHIFTS = (-1, -0.5, 0, 0.5, 1)  # Of the sample, along each axis.
 BLURS = (1, 1.8, 3.2)  # σ: the first for every thumbnail, against noise; the others to meet a blurred copy.
 STRIDE = 2  # A blurred thumbnail has no finer detail.
 
-FEW_COPIES = 0.05  # New photos of one subject reach this share.
+FEW_COPIES = 0.05  # Unseen photos reach this share, where a set holds some of them twice.
 RESOLVABLE = 0.01  # Float32 puts identical vectors up to about a tenth of this apart.
 MOST_PROBES = 512  # Training images whose nearest neighbours give the spacing.
 ROWS = 4096  # Of either side of a block of distances.
