@@ -145,10 +145,14 @@ def test_a_signal_is_acknowledged_before_the_iteration_ends(tmp_path, monkeypatc
     assert told == [stopping.ACKNOWLEDGEMENT]
 
 
+def without_nohup():
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests themselves may run under it.
+
+
 def test_a_dropped_connection_saves_and_stops(tmp_path):
     terminal, inner = pty.openpty()
     arguments = ["setsid", "--ctty", *command("train", *TINY, "--kimg=100", f"--run-dir={tmp_path}")]
-    process = subprocess.Popen(arguments, stdin=inner, stdout=inner, stderr=inner)
+    process = subprocess.Popen(arguments, stdin=inner, stdout=inner, stderr=inner, preexec_fn=without_nohup)
     try:
         os.close(inner)
         wait_until(lambda: (tmp_path / "report.html").exists(), process)
@@ -172,7 +176,7 @@ def test_under_nohup_a_hangup_stops_nothing(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_two_processes_leave_a_snapshot_of_their_stop(tmp_path):
-    process = start(*TINY, "--gpus=2", "--kimg=100", f"--run-dir={tmp_path}")
+    process = start(*TINY, "--gpus=2", "--kimg=100", f"--run-dir={tmp_path}", preexec_fn=without_nohup)
     wait_until(lambda: tick_count(tmp_path) and (tmp_path / "report.html").exists(), process)
     time.sleep(1)
     for each in (parent := psutil.Process(process.pid), *parent.children()):

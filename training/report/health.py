@@ -51,17 +51,17 @@ class Examiner:
             return None
         fakes = likeness.thumbnails(samples.pixels)
         if (spread := PIXELS.spread(fakes) / self.spread) < COLLAPSED_SPREAD:
-            sign = f"they are nearly one picture, with {spread:.0%} of the reals' spread"
+            sign = f"nearly one picture, with {spread:.0%} of the reals' spread"
         elif self._repeats_a_few(fakes):
-            sign = "they are a few pictures, over and over"
+            sign = "a few pictures, over and over"
         else:
             return None
-        early = "" if finished else "Early in a run this often passes. "
-        return Trouble(
-            "collapsed",
-            f"The samples have collapsed: {sign}. {early}Train longer, or try {SMALLER_STEPS}, more "
-            "augmentation or a higher --gamma",
-        )
+        remedies = f"{SMALLER_STEPS}, more augmentation or a higher --gamma"
+        text = f"The samples have collapsed: they are {sign}. Train longer, or try {remedies}"
+        if not finished:  # Healthy runs, too, pass through an average picture.
+            text = f"The samples are {sign}. That is usual early on; if it lasts, the run has collapsed"
+            text += f": try {remedies}"
+        return Trouble("collapsed", text)
 
     def copies(self, samples: Samples, picture: Path) -> str:
         """Draws the closest pairs, and returns the verdict."""
