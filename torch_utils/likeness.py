@@ -19,7 +19,7 @@ STRIDE = 2  # A blurred thumbnail has no finer detail.
 
 FEW_COPIES = 0.05  # Unseen photos reach this share, where a set holds some of them twice.
 RESOLVABLE = 0.01  # Float32 puts identical vectors up to about a tenth of this apart.
-MOST_PROBES = 512  # Training images whose nearest neighbours give the spacing.
+MOST_PROBES = 256  # Training images whose nearest neighbours give the spacing.
 ROWS = 4096  # Of either side of a block of distances.
 
 
