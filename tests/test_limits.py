@@ -96,6 +96,14 @@ def test_a_snapshot_cannot_ask_for_more_weights_than_it_holds(tmp_path, changes)
     )
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [{"c_dim": ""}, {"mapping_kwargs": {"activation": "x"}}, {"synthesis_kwargs": {"conv_clamp": []}}],
+)
+def test_arguments_that_would_fail_only_when_drawing_are_refused(tmp_path, changes):
+    assert "cannot be" in refused_cheaply(with_arguments(saved_stylegan2(tmp_path)[0], **changes))
+
+
 def test_a_latent_that_no_weight_depends_on_is_not_drawn(tmp_path):
     G = stylegan2.Generator(8, 0, 8, 8, 3, {"num_layers": 0}, {"channel_max": 4})
     snapshots.save_snapshot(tmp_path / "G", {"G_ema": G}, {})

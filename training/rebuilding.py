@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torch_utils.ops.bias_act import activation_funcs
+
 MAX_ARGUMENTS = 500  # Nested ones count.
 MAX_ARGUMENT_LENGTH = 100
 MAX_TENSORS = 10_000
@@ -22,6 +24,12 @@ TENSORS_PER_STORED, SPARE_TENSORS = 16, 100
 MAP_PER_STORED, SPARE_MAP = 16, 2**26
 LAYER_RESOLUTION = re.compile(r"(?:^|\.b|^b|^blocks\.)(\d+)\.")
 FACTORIES = (torch.randn, torch.rand, torch.empty, torch.zeros, torch.ones, torch.full)
+#: The constructors take anything for these, and only drawing a picture would fail.
+FAIL_LATE: dict[str, Callable[[Any], bool]] = {
+    "activation": lambda value: value in list(activation_funcs),
+    "conv_clamp": lambda value: value is None or (isinstance(value, int | float) and 0 <= value < 2**31),
+    "c_dim": lambda value: isinstance(value, int),
+}
 
 
 def rebuild(
@@ -29,6 +37,11 @@ def rebuild(
 ) -> nn.Module:
     """`build(**arguments)` with `tensors` as its state, frozen and in evaluation mode."""
     require_small(arguments)
+    for name, value in (
+        item for part in _parts(arguments) if isinstance(part, dict) for item in part.items()
+    ):
+        if name in FAIL_LATE and not FAIL_LATE[name](value):
+            raise ValueError(f"its {name} cannot be {value!r}")
     if len(tensors) > MAX_TENSORS:
         raise ValueError(f"it has more than {MAX_TENSORS:,} tensors")
     # By storage, since a view can repeat one stored number any number of times.
