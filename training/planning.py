@@ -73,7 +73,7 @@ def make_plan(flags: dict[str, Any], scorer: type[Scorer], verify: bool = True) 
     if run_dir and (run_dir / OPTIONS_FILE).exists():
         config, dataset = _continue(run_dir, Config.read(run_dir), given, scorer, verify)
         return Plan(config, dataset, run_dir, run_dir.parent, continues=True)
-    if run_dir and _is_first_rank():
+    if verify and run_dir and _is_first_rank():
         outputs.claim_run_folder(run_dir)
     return Plan(*_start(given, scorer, verify), run_dir, outdir or Path(DEFAULT_OUTDIR), continues=False)
 
