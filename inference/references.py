@@ -39,9 +39,9 @@ class TrainingSet:
 
     def open(self) -> ImageFolderDataset:
         """All of them, not mirrored."""
-        advice = "name a set with --data" + f" that has {self.c_dim} classes or label values" * (
-            self.c_dim > 0
-        )
+        advice = "name a set with --data"
+        if self.c_dim:
+            advice += f" that has {self.c_dim} classes or label values"
         if self.path is None:
             raise UserError(
                 f"outside its run folder, a model does not say where its training set is; {advice}"

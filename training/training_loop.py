@@ -66,9 +66,8 @@ def training_loop(
         report.write_page()
         return True
 
-    if (
-        ledger.interim_is_newest and trainer.images_shown >= execution.total_images
-    ):  # It ends where it stopped.
+    if ledger.interim_is_newest and trainer.images_shown >= execution.total_images:
+        # The run is ended where it stopped, so that snapshot must stay and be scored.
         with stop.deferred():
             snapshots.write()
             save()
