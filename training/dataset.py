@@ -13,9 +13,10 @@ import numpy as np
 from dnnlib import UserError
 from training.data import depth, survey
 from training.data.faults import explain, refuse_if_many, skipped_lines
-from training.data.files import open_files, printable, some_of
+from training.data.files import printable, some_of
 from training.data.images import DEEP, MODE_OF_CHANNELS, decode, describe_conversions, open_image
 from training.data.labels import LABEL_FILE, Labels, NoLabels, read_labels
+from training.data.own_output import open_images
 from training.data.parallel import parallel_map
 from training.data.transforms import (
     MAX_RESOLUTION,
@@ -35,7 +36,7 @@ class ImageFolderDataset:
 
     `verify=True` decodes every image first and leaves out those that fail. `verify=False` reads a sample
     of headers, which is enough for a dry run. `value_range` gives black and white for images of more than
-    8 bits, and by default follows their values. `keep_samples` and `unfiltered` are those of `open_files`.
+    8 bits, and by default follows their values. `keep_samples` and `unfiltered` are those of `open_images`.
     """
 
     def __init__(
@@ -56,7 +57,7 @@ class ImageFolderDataset:
             raise UserError(f"--resolution={resolution} is not {RESOLUTION_RULE}")
         if num_channels is not None and num_channels not in MODE_OF_CHANNELS:
             raise UserError(f"images can have 1 or 3 channels, not {num_channels}")
-        self._files = open_files(path, keep_samples, unfiltered)
+        self._files = open_images(path, keep_samples, unfiltered)
         self.path = self._files.path
         self.name = printable(self.path.resolve().name if self.path.is_dir() else self.path.stem)
         self.xflip = xflip

@@ -6,15 +6,14 @@ import stat
 import zipfile
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from dnnlib import UserError, outputs
+from dnnlib import UserError
 from dnnlib.util import user_path
 
-LABEL_FILE = "dataset.json"
 MAX_FILE_BYTES = 512 << 20
 # HEIC is listed although Pillow cannot read it: such photos must be reported, not taken for stray files.
 IMAGE_SUFFIXES = (
@@ -34,7 +33,7 @@ class Files(ABC):
         self.image_names = sorted(filter(_is_image, names))
         self.other_names = sorted(set(names).difference(self.image_names))
         self.folders = sorted(folders)  # Each with a slash at its end.
-        self.own_output: list[str] = []
+        self.own_output: list[str] = []  # What `open_images` has taken out of `image_names`.
         self.repeats: list[str] = []  # Links to what is listed under another name.
 
     @abstractmethod
@@ -57,46 +56,9 @@ class Files(ABC):
     def checksum(self, name: str) -> int:
         return zlib.crc32(self.read(name))
 
-    def fingerprint(self, name: str) -> str:
-        """Tells a file by its own name and size, without giving that name away."""
-        with suppress(OSError, ValueError):
-            return f"{_name_digest(name)}-{self.size(name)}"
-        return ""
-
-    def leave_out_own_output(self, keep_samples: bool) -> None:
-        """Naming a folder of nothing but Frugan's output asks for its samples, but never for its sheets."""
-        runs = {name.removesuffix(outputs.OPTIONS_FILE) for name in self.other_names}
-        kinds = {name: mark.kind for name in self.image_names if (mark := self._mark(name, runs))}
-        converted = tuple(self._converted_folders())
-        kinds |= {name: "dataset" for name in self.image_names if name.startswith(converted)}
-        keep_samples = keep_samples or len(kinds) == len(self.image_names)
-        self.own_output = [name for name, kind in kinds.items() if not (keep_samples and kind == "sample")]
-        self.image_names = sorted(set(self.image_names).difference(self.own_output))
-
     def describe_left_out(self) -> list[str]:
         groups = {"Frugan's own output": self.own_output, "links to what is there already": self.repeats}
         return [f"Left out, as {why}: {some_of(names)}" for why, names in groups.items() if names]
-
-    def _converted_folders(self) -> Iterator[str]:
-        """Those that the dataset tool made from images that are here too. Others are data like any."""
-        for label_file in (name for name in self.other_names if name.endswith(f"/{LABEL_FILE}")):
-            with suppress(Exception), self.open(label_file) as file:
-                mark = outputs.read_mark(file) if self.size(label_file) <= MAX_FILE_BYTES else None
-                folder, origin = label_file.removesuffix(LABEL_FILE), mark.detail if mark else ""
-                others = (name for name in self.image_names if origin and not name.startswith(folder))
-                if origin in (
-                    self.fingerprint(name) for name in others if origin.startswith(_name_digest(name))
-                ):
-                    yield folder
-
-    def _mark(self, name: str, runs: set[str]) -> outputs.Mark | None:
-        folder, slash, base = name.rpartition("/")
-        if folder + slash in runs and (mark := outputs.run_file_mark(base)):
-            return mark
-        if outputs.PICTURE_NAME.fullmatch(base):
-            with suppress(Exception), self.open(name) as file:  # A fault is reported when it is decoded.
-                return outputs.read_mark(file) if self.size(name) <= MAX_FILE_BYTES else None
-        return None
 
 
 class Folder(Files):
@@ -154,16 +116,16 @@ class Zip(Files):
         return self._members[name].CRC
 
 
-def open_files(path: str | Path, keep_samples: bool = False, unfiltered: bool = False) -> Files:
+def open_files(path: str | Path, every_path: bool = False) -> Files:
     """List a folder or a zip, which must hold at least one image.
 
-    `unfiltered` keeps Frugan's own output, and lists an image once for each path that leads to it.
+    `every_path` lists an image once for each path that leads to it.
     """
     if not str(path):
         raise UserError("the data path is empty; give a folder or a zip of images")
     path = user_path(path).absolute()
     try:
-        files = Folder(path, unfiltered) if path.is_dir() else Zip(path)
+        files = Folder(path, every_path) if path.is_dir() else Zip(path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except OSError as error:
@@ -172,10 +134,6 @@ def open_files(path: str | Path, keep_samples: bool = False, unfiltered: bool = 
         if path.suffix.lower() == ".zip":
             raise UserError(f"{path} is not a whole zip; it may be cut short or damaged ({error})") from error
         raise UserError(f"{path} is neither a folder nor a zip") from error
-    if not unfiltered:
-        files.leave_out_own_output(keep_samples)
-    if not files.image_names and files.own_output:
-        raise UserError(f"{path} holds no images but Frugan's own sheets: {some_of(files.own_output)}")
     if not files.image_names:
         others = f", only other files such as {printable(files.other_names[0])}" if files.other_names else ""
         raise UserError(f"{path} holds no images{others}")
@@ -190,10 +148,6 @@ def printable(name: str) -> str:
 def some_of(names: list[str], most: int = 5) -> str:
     more = f" and {len(names) - most:,} more" if len(names) > most else ""
     return ", ".join(map(printable, names[:most])) + more
-
-
-def _name_digest(name: str) -> str:
-    return f"{zlib.crc32(os.fsencode(name.rpartition('/')[2])):08x}"
 
 
 def _is_image(name: str) -> bool:

@@ -11,8 +11,9 @@ import numpy as np
 
 from dnnlib import UserError
 from training.data.faults import explain
-from training.data.files import LABEL_FILE, Files, printable, some_of
+from training.data.files import Files, printable, some_of
 
+LABEL_FILE = "dataset.json"
 MAX_CLASSES = 100_000
 # The dataset tool and the FFHQ download put a thousand images in each folder. Those are not classes.
 SHARDED_NAME = re.compile(r"\d{5}/(img\d{8}|\d{5})\.png")

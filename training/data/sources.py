@@ -21,9 +21,10 @@ from dnnlib.unpickling import Inert, Unpickler
 from dnnlib.util import user_path
 from training.data import depth, survey
 from training.data.faults import Faults, explain
-from training.data.files import MAX_FILE_BYTES, Files, open_files
+from training.data.files import MAX_FILE_BYTES, Files
 from training.data.images import DEEP, conversions, decode, describe_conversions, is_grey, open_image
 from training.data.labels import Labels, NoLabels, read_labels
+from training.data.own_output import fingerprint, open_images
 
 CIFAR_BATCHES = [f"data_batch_{number}" for number in range(1, 6)]
 CIFAR_CLASSES = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
@@ -57,7 +58,7 @@ def open_source(path: str, max_images: int | None, value_range: depth.ValueRange
     elif location.is_file() and location.name.endswith(MNIST_IMAGES):
         reader = _mnist
     else:
-        return _ImageFiles(open_files(path), max_images, value_range).source()
+        return _ImageFiles(open_images(path), max_images, value_range).source()
     if value_range:
         raise UserError(depth.NO_DEEP_IMAGES)
     return reader(location, max_images)
@@ -84,7 +85,7 @@ class _ImageFiles:
             self.labels(survey.inspect(self.files).faults)  # An unreadable image needs none.
         items = (Item(name, partial(self.load, name)) for name in self.names)
         return Source(
-            len(self.names), items, self.labels, self.describe, origin=self.files.fingerprint(self.names[0])
+            len(self.names), items, self.labels, self.describe, origin=fingerprint(self.files, self.names[0])
         )
 
     def load(self, name: str) -> Image.Image:

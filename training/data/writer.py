@@ -25,7 +25,7 @@ def image_name(number: int) -> str:
 
 
 def label_file(numbers: list[int], labels: Labels | None, origin: str = "") -> bytes:
-    """With the source's `Files.fingerprint`, a set that holds both can tell that these are its own images."""
+    """With the source's `fingerprint`, a set that holds both can tell that these are its own images."""
     pairs = labels and list(zip(map(image_name, numbers), labels.values[numbers].tolist(), strict=True))
     names = {"class_names": labels.class_names} if labels and labels.class_names else {}
     mark = {"comment": str(outputs.Mark("dataset", origin))} if origin else {}
