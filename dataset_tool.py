@@ -2,7 +2,8 @@
 
 import click
 
-from dnnlib.cli import LARGEST, PROCESSES, Command, ValueRange
+from dnnlib.cli import Command
+from dnnlib.flags import LARGEST, PROCESSES, ValueRange
 
 POSITIVE = click.IntRange(1, LARGEST)
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from dnnlib.cli import Command, UserPath
-from inference import options
+from dnnlib.cli import Command
+from dnnlib.flags import UserPath
+from frugan.inference import options
 
 
 @click.command(cls=Command)
@@ -28,7 +29,7 @@ def main(**flags: Any) -> None:
     python export.py --network=runs/00000-photos --out=model.pkl
     python export.py --network=runs/00000-photos --out=model.onnx --trunc=0.7
     """
-    from inference.exporting import export
+    from frugan.inference.exporting import export
 
     export(**flags)
 

@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from dnnlib.cli import Command, UserPath
-from inference import options
+from dnnlib.cli import Command
+from dnnlib.flags import UserPath
+from frugan.inference import options
 
 
 @click.command(cls=Command)
@@ -59,7 +60,7 @@ def main(**flags: Any) -> None:
     python generate.py --network=runs/00000-photos --seeds=0-63 --grid --outdir=out
     python generate.py --network=ffhq256 --seeds=1,5,9 --trunc=0.7 --video=gif --outdir=out
     """
-    from inference.generation import GenerateOptions, generate
+    from frugan.inference.generation import GenerateOptions, generate
 
     generate(GenerateOptions(**flags))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from dnnlib import EasyDict
-from training.models import load_networks
+from training.models.opening import load_networks
 
 
 def load_network_pkl(f: BinaryIO | str | Path) -> EasyDict:

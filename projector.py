@@ -4,8 +4,9 @@ from typing import Any
 
 import click
 
-from dnnlib.cli import Command, UserPath
-from inference import options
+from dnnlib.cli import Command
+from dnnlib.flags import UserPath
+from frugan.inference import options
 
 
 @click.command(cls=Command)
@@ -31,7 +32,7 @@ def main(**flags: Any) -> None:
     python projector.py --network=ffhq256 --target=me.jpg --outdir=out
     python generate.py --network=ffhq256 --projected-w=out/projected_w.npz --outdir=out
     """
-    from inference.projection import project_file
+    from frugan.inference.projection import project_file
 
     project_file(**flags)
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import click
 
 from dnnlib import UserError
-from dnnlib.cli import Command, UserPath
+from dnnlib.cli import Command
+from dnnlib.flags import UserPath
 
 
 @click.command(cls=Command)

@@ -10,15 +10,16 @@ import click
 import calc_metrics
 import train
 from dnnlib import UserError
-from dnnlib.cli import Command, Group, UserPath
-from inference.options import NumberList
-from reproduction import commands
-from reproduction.cells import SCALES, Selection
-from reproduction.data import DataRoot
-from reproduction.formats import FORMATS
-from reproduction.runner import Runner
-from reproduction.tables import find_table
-from training.flags import EXECUTION, SPELLING
+from dnnlib.cli import Command, Group
+from dnnlib.flags import UserPath
+from frugan.inference.options import NumberList
+from frugan.reproduction import commands
+from frugan.reproduction.cells import SCALES, Selection
+from frugan.reproduction.data import DataRoot
+from frugan.reproduction.formats import FORMATS
+from frugan.reproduction.runner import Runner
+from frugan.reproduction.tables import find_table
+from training.settings.flags import EXECUTION, spelling
 
 FOLDER = UserPath(file_okay=False)
 MACHINE = [each for each in EXECUTION if each.name in ("device", "gpus", "batch_gpu", "precision", "compile")]
@@ -82,7 +83,7 @@ def run(
     except ValueError as error:
         raise UserError(f"--sbatch is not a list of options: {error}") from error
     given = {option.name: flags.pop(str(option.name)) for option in MACHINE}
-    machine: Any = {SPELLING[name]: str(value) for name, value in given.items() if value is not None}
+    machine: Any = {spelling(str(name)): str(value) for name, value in given.items() if value is not None}
     data_root = data_root or (Path("datasets") if scale == "full" else None)
     data = DataRoot(data_root and data_root.absolute())
     runner = Runner(

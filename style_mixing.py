@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from dnnlib.cli import Command
-from inference import options
+from frugan.inference import options
 
 
 @click.command(cls=Command)
@@ -29,7 +29,7 @@ def main(**flags: Any) -> None:
     \b
     python style_mixing.py --network=ffhq256 --rows=1-4 --cols=10-14 --styles=0-3 --outdir=out
     """
-    from inference.mixing import mix_styles
+    from frugan.inference.mixing import mix_styles
 
     mix_styles(**flags)
 

@@ -4,12 +4,10 @@ from typing import Any
 
 import click
 
-from dnnlib.cli import Command
-from training.flags import train_options
+from training.settings.flags import TrainCommand
 
 
-@click.command(cls=Command)
-@train_options
+@click.command(cls=TrainCommand)
 def main(**flags: Any) -> None:
     """Train a GAN from few images, with DANI and QADDRS if asked.
 
@@ -20,10 +18,9 @@ def main(**flags: Any) -> None:
     A folder of photos, in a run that the same command continues after any interruption:
       python train.py --data=photos --mirror=1 --aug=dani --reject=qaddrs --run-dir=runs/photos
     """
-    from inference.monitoring import SnapshotScorer
-    from training.planning import carry_out
+    from training.command import carry_out
 
-    carry_out(flags, SnapshotScorer)
+    carry_out(flags)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,5 @@
 """Timings and GPU checks."""
 
-from dnnlib.util import set_torch_defaults
+from dnnlib.paths import set_torch_defaults
 
 set_torch_defaults()  # As train.py does, before any benchmark imports torch.

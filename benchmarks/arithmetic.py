@@ -7,7 +7,7 @@ from torch.utils.benchmark import Timer
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.synthetic import build_trainer
-from training.config import Config
+from training.settings.config import Config
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 CHANNELS, SIDE = 256, 32

@@ -11,7 +11,8 @@ import click
 
 from benchmarks.features import ROOT
 from dnnlib import UserError, atomic_path
-from dnnlib.cli import Command, UserPath
+from dnnlib.cli import Command
+from dnnlib.flags import UserPath
 
 PART_SECONDS = 520
 

@@ -14,7 +14,7 @@ from benchmarks import arithmetic
 from benchmarks.synthetic import build_trainer, config_for, random_batch
 from dnnlib.cli import Command
 from torch_utils.ops import kernels
-from training.acceleration import accelerate, tune_backend
+from training.step.acceleration import accelerate, tune_backend
 
 _HALF_ADA = {"aug": ["fixed"], "p": 0.5}
 _SMALL = {"resolution": 64, "batch": 8, "cbase": 4096, "cmax": 128}

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from training.config import Config
-from training.options import DataFacts, resolve_execution, resolve_experiment
-from training.trainer import Trainer, build_networks
+from training.families.family import DataFacts
+from training.settings.config import Config
+from training.settings.options import resolve_execution, resolve_experiment
+from training.step.assembly import build_networks
+from training.step.trainer import Trainer
 
 
 def config_for(

@@ -1,7 +1,7 @@
-"""DANI: dual adaptive noise injection (Zhang et al., ACM MM 2024). Needs only torch."""
+"""DANI: dual adaptive noise injection (Zhang et al., ACM MM 2024). Needs only torch and `frugan_core`."""
 
 from dani.noise import NoiseInjection
-from torch_utils.diffusion import ForwardDiffusion
-from torch_utils.overfitting import OverfittingController
+from frugan_core.diffusion import ForwardDiffusion
+from frugan_core.overfitting import OverfittingController
 
 __all__ = ["ForwardDiffusion", "NoiseInjection", "OverfittingController"]

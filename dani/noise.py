@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from torch_utils.diffusion import ForwardDiffusion
+from frugan_core.diffusion import ForwardDiffusion
 
 MAX_CHANCE = 0.75
 

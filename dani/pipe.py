@@ -2,17 +2,14 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from dani.noise import NoiseInjection
-from torch_utils.diffusion import ForwardDiffusion
-from training.augment.pipe import Pipe
+from frugan_core.diffusion import ForwardDiffusion
+from frugan_core.pipe import Pipe
 
 
 class DANIPipe(Pipe):
-    p: Tensor
-
     def __init__(
         self,
         on_features: bool = False,
@@ -25,10 +22,6 @@ class DANIPipe(Pipe):
         self.inject = NoiseInjection(
             ForwardDiffusion(per_channel=on_features, **process), fixed_p, fixed_steps
         )
-        self.register_buffer("p", torch.zeros(()))
-
-    def adapt(self, overfit_p: Tensor, progress: Tensor) -> None:
-        self.p.copy_(overfit_p)
 
     def status(self) -> dict[str, Tensor]:
         return {"Progress/dani_T": self.inject.steps(self.p)}

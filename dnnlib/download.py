@@ -10,8 +10,10 @@ from urllib.request import url2pathname
 import requests
 from requests.adapters import HTTPAdapter, Retry
 
-from dnnlib.cli import progress_bar
-from dnnlib.util import UserError, atomic_path, cache_dir, is_url, user_path, without_secrets
+from dnnlib.addresses import is_url, without_secrets
+from dnnlib.console import progress_bar
+from dnnlib.errors import UserError, gist
+from dnnlib.paths import atomic_path, cache_dir, user_path
 
 MAX_DOWNLOAD_BYTES = 16 << 30
 CHUNK_BYTES = 1 << 20
@@ -97,8 +99,8 @@ def _from_hub(repository: str, revision: str, file: str) -> Path:
     except Exception as error:  # The client passes on the errors of its HTTP library and of the disk.
         if huggingface_hub.constants.HF_HUB_OFFLINE:
             raise _BadResponse("HF_HUB_OFFLINE is set") from error
-        gist = str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__
-        raise _BadResponse(re.sub(r"https?://[^\s']+", lambda url: without_secrets(url[0]), gist)) from error
+        cause = re.sub(r"https?://[^\s']+", lambda url: without_secrets(url[0]), str(error))
+        raise _BadResponse(gist(cause.split(". ")[0] or error)) from error
 
 
 def _download(url: str, path: Path, sha256: str | None) -> None:

@@ -12,17 +12,19 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Literal, NamedTuple
 
-from dnnlib.util import UserError, atomic_path
+from dnnlib.errors import UserError
+from dnnlib.paths import atomic_path
 
 #: A sample is one generated picture. A sheet is any other picture, such as a grid.
 Kind = Literal["sample", "sheet", "video", "codes", "export", "dataset", "report"]
 
 OPTIONS_FILE = "training_options.json"  # A folder that holds it is a run's.
+SNAPSHOT_PREFIX, STATE_PREFIX, SUFFIX = "network-snapshot-", "training-state-", ".safetensors"
 STAMP = r"\d{6,}(?:_\d{3})?"
 RUN_FILE = re.compile(
     rf"log\.txt|stats\.jsonl|report\.html|metric-\w+\.jsonl|(best|status|training_options|training_set)\.json"
     rf"|(reals|nearest|discriminator-view|fakes_init|fakes{STAMP}|memorization-{STAMP}(-drs)?)\.png"
-    rf"|(network-snapshot-{STAMP}|training-state-\d+)\.safetensors"
+    rf"|({SNAPSHOT_PREFIX}{STAMP}|{STATE_PREFIX}\d+)\{SUFFIX}"
 )
 RUN_FILE_KINDS = {".png": "sheet", ".html": "report"}
 #: Only these need be opened to tell the user's images from Frugan's. Whoever renames a picture adopts it.

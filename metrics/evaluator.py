@@ -26,7 +26,7 @@ from metrics.registry import BATCH_SIZE, Metric, check_names
 from metrics.results import Line, Scores, append_lines, picture_name, result_line, snapshot_name
 from metrics.samples import GeneratedImages, ImageSet, ShuffledImages
 from torch_utils.pair_sheet import Images, RealImages
-from torch_utils.precision import set_precision
+from torch_utils.precision import is_fp16_safe, set_precision
 
 
 class ShapeMismatch(UserError):
@@ -54,7 +54,7 @@ class Evaluator:
         seed: int = 0,
         repeats: int = 1,
         mirror: bool = False,  # Whether training mirrored its images, for the metrics that follow it.
-        has_mapping: bool = True,  # False for FastGAN, which has no path length.
+        G: Any = None,  # A generator like those that will be scored, if any will.
         available: int | None = None,  # The size of a folder that will be scored.
         batch_size: int = BATCH_SIZE,
         verbose: bool = True,
@@ -68,7 +68,7 @@ class Evaluator:
         }
         if num_gen and available and num_gen > available:
             raise UserError(f"--num-gen={num_gen} is more than the {available} generated images")
-        self._check(None, has_mapping)
+        self._check(None, G)
         self.extractor = Extractor(chain(*map(self._detectors, self.metrics)), device, batch_size, verbose)
         self.pairs: list[str] = []  # The closest that `memorization` last found, with the files' names.
 
@@ -97,12 +97,11 @@ class Evaluator:
         self, G: Any, training_set: ImageSet | None, snapshot: str | None, picture: Path | None = None
     ) -> list[Line]:
         """`picture` is where `memorization` draws its closest pairs."""
-        self._check(training_set, hasattr(G, "mapping"))
+        self._check(training_set, G)
         labels = self.label_source(G.c_dim, training_set)
         G = copy.deepcopy(G).eval()
         # Not training's precision: a snapshot must score the same during the run and afterwards.
-        has_fp16_blocks = any(getattr(module, "use_fp16", False) for module in G.modules())
-        set_precision(G, "fp16" if has_fp16_blocks and self.device.type == "cuda" else "fp32")
+        set_precision(G, "fp16" if is_fp16_safe(G) and self.device.type == "cuda" else "fp32")
         samples = partial(GeneratedImages, G, labels, device=self.device)
         return self._score(samples, training_set, snapshot, picture)
 
@@ -165,11 +164,11 @@ class Evaluator:
             ]
         )
 
-    def _check(self, training_set: ImageSet | None, has_mapping: bool) -> None:
+    def _check(self, training_set: ImageSet | None, G: Any) -> None:
         channels, resolution, _ = self.image_shape
         for metric in self.metrics:
             if metric.family == "path_length":
-                check_path_length(metric, resolution, has_mapping)
+                check_path_length(metric, resolution, G)
             reals = self._real_set(metric, training_set)
             if reals is None and metric.needs_reference:
                 raise UserError(f"{metric.name} needs a reference set; name one with --data")

@@ -12,15 +12,16 @@ from dnnlib import UserError
 from metrics.ranks import in_blocks
 from metrics.registry import LatentPath, Metric
 from metrics.samples import GeneratedImages, checked, seeded
+from torch_utils import abilities
 
 EPSILON = 1e-4
 LARGEST_SIZE = 256
 SMALLEST_SIZE = 16  # VGG halves the image four times before its last features.
 
 
-def check_path_length(metric: Metric, resolution: int, has_mapping: bool) -> None:
-    if not has_mapping:
-        raise UserError(f"{metric.name} needs a StyleGAN2 generator: it follows paths through the mapping")
+def check_path_length(metric: Metric, resolution: int, G: Any) -> None:
+    if G is not None:
+        abilities.require(G, "w_space", metric.name)
     smallest = SMALLEST_SIZE * (2 if metric.path and metric.path.crop else 1)
     if resolution < smallest:
         raise UserError(f"{metric.name} needs images of at least {smallest} pixels, not {resolution}")

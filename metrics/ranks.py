@@ -5,7 +5,8 @@ from functools import partial
 from typing import TypeVar
 
 from dnnlib import UserError
-from dnnlib.cli import progress_bar
+from dnnlib.console import progress_bar
+from frugan_core.ranks import rank, world_size
 from torch_utils import distributed
 
 T = TypeVar("T")
@@ -17,7 +18,7 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
         result = work()
     except Exception as error:
         cause = str(error) if isinstance(error, UserError) else f"{type(error).__name__}: {error}"
-        distributed.gather_objects((None, f"rank {distributed.rank()}: {cause}"))
+        distributed.gather_objects((None, f"rank {rank()}: {cause}"))
         raise
     outcomes = distributed.gather_objects((result, ""))
     for _, failure in outcomes:
@@ -28,7 +29,7 @@ def on_every_rank(work: Callable[[], T]) -> list[T]:
 
 def on_first_rank(work: Callable[[], T]) -> T:
     """Rank 0's result, on every rank."""
-    return on_every_rank(lambda: work() if distributed.rank() == 0 else None)[0]  # type: ignore[return-value]
+    return on_every_rank(lambda: work() if rank() == 0 else None)[0]  # type: ignore[return-value]
 
 
 def in_blocks(
@@ -38,13 +39,13 @@ def in_blocks(
 
     Ranks meet after every block, so that messages stay small and a failure shows at once.
     """
-    ranks, rank = distributed.world_size(), distributed.rank()
+    ranks, own = world_size(), rank()
     blocks = [range(start, min(start + block, count)) for start in range(0, count, block)]
 
     def own_part(turn: list[range]) -> list[T]:
-        return [work(indices) for indices in turn[rank : rank + 1]]
+        return [work(indices) for indices in turn[own : own + 1]]
 
-    with progress_bar(description, count, show=verbose and rank == 0) as bar:
+    with progress_bar(description, count, show=verbose and own == 0) as bar:
         for first in range(0, len(blocks), ranks):
             turn = blocks[first : first + ranks]
             for part in on_every_rank(partial(own_part, turn)):

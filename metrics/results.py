@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
-from dnnlib.util import format_time
-from torch_utils import distributed
+from dnnlib.console import format_time
+from dnnlib.outputs import SNAPSHOT_PREFIX
+from frugan_core.ranks import world_size
 
 Scores = dict[str, float]
 Line = dict[str, Any]
@@ -28,7 +29,7 @@ def result_line(
         "metric": name,
         "total_time": seconds,
         "total_time_str": format_time(seconds),
-        "num_gpus": distributed.world_size(),
+        "num_gpus": world_size(),
         "snapshot_pkl": snapshot,
         "timestamp": time.time(),
         **protocol,
@@ -46,7 +47,7 @@ def snapshot_name(snapshot: str | Path | None, run_dir: Path | None) -> str | No
 def picture_name(source: str | Path) -> str:
     """The file of closest pairs for a snapshot or a set of images."""
     name = Path(source).name.removesuffix(".safetensors").removesuffix(".pkl").removesuffix(".zip")
-    return f"memorization-{name.removeprefix('network-snapshot-')}.png"
+    return f"memorization-{name.removeprefix(SNAPSHOT_PREFIX)}.png"
 
 
 def append_lines(run_dir: Path, lines: Sequence[Line]) -> None:

@@ -1,9 +1,9 @@
 """QADDRS: quality aware dynamic discriminator rejection sampling (Zhang et al., CVPR 2025).
 
-It needs only torch.
+It needs only torch and `frugan_core`.
 """
 
+from frugan_core.overfitting import OverfittingController
 from qaddrs.rejection import Rejection
-from torch_utils.overfitting import OverfittingController
 
 __all__ = ["OverfittingController", "Rejection"]

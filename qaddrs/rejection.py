@@ -6,7 +6,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor, nn
 
-from torch_utils import distributed
+from frugan_core.ranks import all_gather, rank
 
 
 class Rejection(nn.Module):
@@ -36,16 +36,20 @@ class Rejection(nn.Module):
             raise ValueError(f"λ = {ratio} of a batch of {batch_size} is less than one sample")
         self.register_buffer("count", torch.tensor(self.max_count if fixed else 0))
 
+    @property
+    def kept_share(self) -> Tensor:
+        return 1 - self.count / self.batch_size
+
     def step(self, p: Tensor) -> None:
         """Once per iteration: N rises with probability p, and otherwise falls (Eq. 2)."""
         if not self.fixed:
-            coin = distributed.all_gather(torch.rand(1, device=p.device))[0]  # Rank 0's, so N is shared.
+            coin = all_gather(torch.rand(1, device=p.device))[0]  # Rank 0's, so N is shared.
             self.count.add_(torch.where(coin < p, 1, -1)).clamp_(0, self.max_count)
 
     def kept(self, logits: Tensor, real: bool, round_index: Tensor | int = 0) -> Tensor:
         """Which of this rank's samples stay, [b]. N is spread evenly over the groups of the batch."""
         local = logits.shape[0]
-        scores = distributed.all_gather(logits.reshape(local, -1).float().mean(1))
+        scores = all_gather(logits.reshape(local, -1).float().mean(1))
         urge = (scores if real else -scores) if self.by_score else torch.zeros_like(scores)
         # A sample's place is the number that would be dropped before it. Of equals, the last goes first.
         position = torch.arange(len(scores), device=scores.device)
@@ -60,11 +64,11 @@ class Rejection(nn.Module):
         group, groups = (round_index * len(scores) + position) // size, self.batch_size // size
         ahead = ahead & (group == group[:, None])
         dropped_now = (self.count + groups - 1 - group) // groups
-        first = distributed.rank() * local
+        first = rank() * local
         return (ahead.sum(1) >= dropped_now)[first : first + local]
 
     def mean(self, losses: Tensor, logits: Tensor, real: bool, round_index: Tensor | int = 0) -> Tensor:
         """Replaces `losses.mean()`. Averaged over ranks and rounds, it is the mean of the kept (Eq. 3)."""
         per_sample = losses.reshape(losses.shape[0], -1).mean(1)
         kept = self.kept(logits, real, round_index)
-        return torch.where(kept, per_sample, 0).mean() / (1 - self.count / self.batch_size)
+        return torch.where(kept, per_sample, 0).mean() / self.kept_share

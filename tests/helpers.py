@@ -20,6 +20,11 @@ def shared(name):
     return SHARED / name
 
 
+def reference_file(name):
+    """Values that NVIDIA's code computed. The folder's README says how."""
+    return ROOT / "tests/data/reference" / name
+
+
 def relative_error(actual, expected):
     actual, expected = (torch.as_tensor(x).detach().cpu().double() for x in (actual, expected))
     assert actual.shape == expected.shape

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from dnnlib import EasyDict
-from inference.pickle_writer import write_pickle
+from training.models.pickle_writer import write_pickle
+from training.models.snapshots import save_snapshot
 from training.networks import fastgan, stylegan2
-from training.snapshots import save_snapshot
 
 REFERENCE_MODELS = ("ada-rgb32", "ada-cond-gray16", "stylegan3-repo-rgb32")
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 from PIL import Image
 
-from inference import drs
-from inference.filtered_generator import FilteredGenerator
+from frugan.inference import drs
+from frugan.inference.filtered_generator import FilteredGenerator
 from metrics.samples import GeneratedImages
 from tests.helpers import invoke, refusal
 from tests.metrics_helpers import (
@@ -22,8 +22,8 @@ from tests.metrics_helpers import (
 )
 from torch_utils import pair_sheet
 from training.dataset import ImageFolderDataset
+from training.models.snapshots import save_snapshot
 from training.networks import fastgan, stylegan2
-from training.snapshots import save_snapshot
 
 SNAPSHOT = "run/network-snapshot-000020.safetensors"
 
@@ -138,7 +138,7 @@ def test_a_missing_training_set_matters_only_where_it_is_needed(tmp_path):
 def test_fastgan_is_scored_but_has_no_path_length(tmp_path):
     write_run(tmp_path, fastgan.Generator(0, 32, 3, z_dim=16, channel_max=8), path="reals")
     assert calc("--network=run --num-gen=4")[0]["results"]["fid50k_full"] > 0
-    assert "needs a StyleGAN2 generator" in refusal("calc_metrics", "--network=run", "--metrics=ppl2_wend")
+    assert "needs a mapping network" in refusal("calc_metrics", "--network=run", "--metrics=ppl2_wend")
 
 
 def test_running_out_of_memory_names_the_flag_to_lower(monkeypatch):

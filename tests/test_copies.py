@@ -15,7 +15,7 @@ from tests.helpers import invoke, shared
 from tests.metrics_helpers import random_images, use_real_weights, use_small_detectors, write_images
 from torch_utils import likeness
 from torch_utils.likeness import FEATURES, PIXELS
-from training import demo
+from training.data import demo
 from training.dataset import ImageFolderDataset
 
 SETS = {"obama": "data/100-shot-obama.zip", "cats": "data/grumpy-64.zip"}

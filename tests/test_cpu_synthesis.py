@@ -3,8 +3,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inference import cpu_synthesis
-from inference.cpu_synthesis import PreparedLayer, PreparedSynthesis
+from frugan.inference import cpu_synthesis
+from frugan.inference.cpu_synthesis import PreparedLayer, PreparedSynthesis
 from tests.helpers import relative_error
 from tests.model_helpers import small_networks
 

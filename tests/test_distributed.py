@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from benchmarks.synthetic import random_batch
+from frugan_core.ranks import rank
 from tests.builders import PROJECTED, phase_named, set_p, trainer_for
 from tests.helpers import ROOT, command, invoke, relative_error, run
 from tests.train_helpers import (
@@ -28,7 +29,7 @@ from tests.train_helpers import (
 )
 from torch_utils import distributed
 from torch_utils.launch import launch
-from training.acceleration import compile_phase
+from training.step.acceleration import compile_phase
 
 
 def free_port():
@@ -51,10 +52,10 @@ def main_gradients(ranks, compiled=False):
         lowest = loss.D(loss.G(z, None), None).flatten().topk(2, largest=False).indices
         if not (torch.cat([highest, lowest]) % 2).any():
             break
-    trainer.inputs.real.copy_(real[distributed.rank() :: ranks])
+    trainer.inputs.real.copy_(real[rank() :: ranks])
     if compiled:
         assert compile_phase(trainer, phase_named(trainer, "Dmain")) is None
-    trainer.inputs.z.copy_(z[distributed.rank() :: ranks])
+    trainer.inputs.z.copy_(z[rank() :: ranks])
     return [phase_named(trainer, name).mean_gradient() for name in ("Gmain", "Dmain")]
 
 
@@ -65,7 +66,7 @@ def check_against_one_rank(device, expected, compiled):
         trainer = trainer_for(**flags, ranks=2, batch=8, batch_gpu=2, aug=["dani"], reject="qaddrs")
         set_p(trainer, 0.6)
         for iteration in range(4):
-            trainer.step(*random_batch(trainer, seed=2 * iteration + distributed.rank()))
+            trainer.step(*random_batch(trainer, seed=2 * iteration + rank()))
         first, second = distributed.gather_objects(trainer.tensors())
         assert [name for name in first if not torch.equal(first[name], second[name])] == []
         assert trainer.stats.take()["Loss/G/loss"]["num"] % 32 == 0

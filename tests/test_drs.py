@@ -4,7 +4,7 @@ import torch
 from scipy.special import expit
 
 from dnnlib import UserError
-from inference.drs import RejectionSampler
+from frugan.inference.drs import RejectionSampler
 
 
 class Identity(torch.nn.Module):
@@ -49,12 +49,12 @@ def test_the_rate_does_not_depend_on_the_batch():
     for size in (1, 256):
         sampler = RejectionSampler(Identity())
         sampler.calibrate([batch(torch.randn(256) * 3)], 256)
-        keep = torch.cat([sampler.accept(*batch(part)) for part in logits.split(size)])
-        assert sampler.acceptance_rate == pytest.approx(keep.float().mean())
+        kept = list(sampler.accepted((part, *batch(part)) for part in logits.split(size)))
+        assert sampler.acceptance_rate == pytest.approx(len(kept) / len(logits))
         rates.append(sampler.acceptance_rate)
     assert rates == pytest.approx([0.24, 0.24], abs=0.03)
 
 
 def test_a_diverged_discriminator_is_refused():
     with pytest.raises(UserError, match="not finite"):
-        RejectionSampler(Identity()).accept(*batch(torch.tensor([0, torch.nan])))
+        next(RejectionSampler(Identity()).accepted([([0, 1], *batch(torch.tensor([0, torch.nan])))]))

@@ -9,19 +9,19 @@ import pytest
 import torch
 
 from dnnlib import outputs
-from inference import exporting
+from frugan.inference import exporting
 from tests.helpers import ROOT, invoke, refusal
 from tests.model_helpers import saved_fastgan, saved_stylegan2
 from torch_utils import persistence
-from training.models import load_networks
+from training.models.opening import load_networks
+from training.models.snapshots import save_snapshot
 from training.networks import stylegan2
-from training.snapshots import save_snapshot
 
 # What both of NVIDIA's repositories offer under these names, with the same leading arguments.
 SHARED_OPERATIONS = {
     "torch_utils.ops.bias_act": {"activation_funcs", "bias_act"},
     "torch_utils.ops.conv2d_resample": {"conv2d_resample"},
-    "torch_utils.ops.upfirdn2d": {"downsample2d", "filter2d", "setup_filter", "upfirdn2d", "upsample2d"},
+    "torch_utils.ops.upfirdn2d": {"downsample2d", "setup_filter", "upfirdn2d", "upsample2d"},
 }
 
 

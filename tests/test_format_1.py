@@ -18,10 +18,10 @@ from tests.helpers import ROOT, invoke, refusal
 from tests.metrics_helpers import use_small_detectors
 from tests.model_helpers import read_picture
 from tests.train_helpers import states
-from training import history
 from training.dataset import ImageFolderDataset
-from training.models import load_networks
-from training.trainer import Trainer
+from training.models.opening import load_networks
+from training.run import history
+from training.step.trainer import Trainer
 
 BACKBONES = ("stylegan2", "insgen", "projected")
 

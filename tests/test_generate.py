@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from dnnlib import UserError
-from inference import files
-from inference.generation import closed_curve
-from inference.options import NumberList
-from tests.helpers import ROOT, invoke, refusal, shared
+from frugan.inference import files
+from frugan.inference.generation import closed_curve
+from frugan.inference.options import NumberList
+from tests.helpers import ROOT, invoke, reference_file, refusal
 from tests.model_helpers import (
     REFERENCE_MODELS,
     grey_error,
@@ -23,7 +23,7 @@ from tests.model_helpers import (
     saved_stylegan2,
     seed_z,
 )
-from training.snapshots import save_snapshot
+from training.models.snapshots import save_snapshot
 
 
 def generate(network, outdir, *flags):
@@ -40,11 +40,11 @@ def video_frames(path):
 @pytest.mark.parametrize("name", REFERENCE_MODELS)
 @pytest.mark.parametrize(("key", "noise_mode"), [("img", "const"), ("img_no_noise", "none")])
 def test_a_seed_gives_nvidias_picture(tmp_path, name, key, noise_mode):
-    reference = np.load(shared(f"reference/{name}.npz"))
+    reference = np.load(reference_file(f"{name}.npz"))
     for seed, (image, label) in enumerate(zip(reference[key], reference["c"], strict=True)):
         flags = ["--seeds=0-3", f"--noise-mode={noise_mode}", f"--batch={seed + 1}"]
         flags += [f"--class={label.argmax()}"] if len(label) else []
-        generate(shared(f"reference/{name}.pkl"), tmp_path, *flags)
+        generate(reference_file(f"{name}.pkl"), tmp_path, *flags)
         assert (
             grey_error(tmp_path / f"seed{seed:04}.png", image) <= 1
         )  # Also holds grey models to grey files.
@@ -155,8 +155,10 @@ def test_what_fastgan_cannot_do_is_refused(tmp_path):
         ("projector", out, f"--target={path}"),
         ("export", f"--out={tmp_path / 'out' / 'a.pkl'}"),
     ):
-        assert "FastGAN has no mapping network" in refusal(*command, model)
-    assert "no noise inputs" in refusal("generate", model, out, "--seeds=0", "--noise-mode=none")
+        assert "W space" in refusal(*command, model)
+    assert "needs a generator with noise inputs" in refusal(
+        "generate", model, out, "--seeds=0", "--noise-mode=none"
+    )
     assert not (tmp_path / "out").exists()
 
 

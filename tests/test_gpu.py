@@ -8,7 +8,7 @@ from tests.builders import PROJECTED, gradient_of, set_p, trainer_for
 from tests.helpers import invoke, relative_error
 from tests.test_step import compiled_error
 from tests.train_helpers import ticks
-from training.acceleration import accelerate, tune_backend
+from training.step.acceleration import accelerate, tune_backend
 
 pytestmark = pytest.mark.gpu
 

@@ -16,10 +16,10 @@ from tests.helpers import invoke, refusal, run
 from tests.model_helpers import Call, pickled, saved_fastgan, saved_stylegan2, small_networks
 from tests.train_helpers import TINY, assert_same_state, states
 from torch_utils import persistence, torch_files
-from training import snapshots
-from training.flags import EXECUTION, EXPERIMENT
-from training.models import load_networks
+from training.models import snapshots
+from training.models.opening import load_networks
 from training.networks import projected, stylegan2
+from training.settings.flags import EXECUTION, experiment_options
 
 
 def zero_second_half(path):
@@ -219,7 +219,9 @@ def test_weights_open_in_both_formats_without_torch_load_for_the_old_one(tmp_pat
 
 @pytest.mark.parametrize("value", ["1e308", "1e-320", str(10**400), "nan", "-1"], ids=lambda text: text[:7])
 def test_no_number_gives_a_traceback(tmp_path, value):
-    numeric = [option.opts[0] for option in (*EXPERIMENT, *EXECUTION) if option.metavar in ("N", "X")]
+    numeric = [
+        option.opts[0] for option in (*experiment_options(), *EXECUTION) if option.metavar in ("N", "X")
+    ]
     assert "--kimg" in numeric
     for flag in numeric:
         if not (value == "1e-320" and flag in ("--gamma", "--p", "--target", "--dani-p", "--beta-end")):

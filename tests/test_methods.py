@@ -193,7 +193,7 @@ def test_rejection_changes_the_main_phase_of_d_only_and_not_eta():
 
 
 def test_noise_reaches_every_input_of_d_in_every_phase():
-    trainer = trainer_for(aug=["noaug", "dani"], batch=8)
+    trainer = trainer_for(aug=["noaug", "dani"], batch=32)
     set_p(trainer, 1)
     clean, seen = [], []
     trainer.loss.pixel_pipe.pipes[0].register_forward_pre_hook(
@@ -201,7 +201,7 @@ def test_noise_reaches_every_input_of_d_in_every_phase():
     )
     trainer.loss.D.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
     trainer.step(*random_batch(trainer))
-    assert [len(x) for x in seen] == [8, 16, 8]  # Gmain's fakes; Dmain's reals and fakes; R1's reals.
+    assert [len(x) for x in seen] == [32, 64, 32]  # Gmain's fakes; Dmain's reals and fakes; R1's reals.
     assert torch.equal(clean[1][0::2], trainer.inputs.real)
     for before, after in [
         (clean[0], seen[0]),
@@ -209,8 +209,7 @@ def test_noise_reaches_every_input_of_d_in_every_phase():
         *((clean[1][i::2], seen[1][i::2]) for i in (0, 1)),
     ]:
         noisy = ((after - 2 * before).flatten(1) != 0).any(1)  # At t = 0 the input is (1 + p) x.
-        assert 0 < noisy.sum() <= 8
-        assert not (after == before).flatten(1).all(1).any()
+        assert 8 < noisy.sum() < 32  # Three in four, on average.
 
 
 def test_noise_reaches_all_four_feature_maps_of_reals_and_fakes():

@@ -23,7 +23,7 @@ from metrics.detectors import DETECTORS, Lpips, Weights, resize_like_pillow
 from tests.helpers import invoke, refusal, relative_error, shared
 from tests.metrics_helpers import random_images, small_generator, use_real_weights, write_images
 from training.dataset import ImageFolderDataset
-from training.snapshots import save_snapshot
+from training.models.snapshots import save_snapshot
 
 
 def calc(*flags):

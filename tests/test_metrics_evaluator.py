@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from dnnlib import UserError, cache_dir
+from frugan_core.ranks import rank
 from metrics.evaluator import Evaluator
 from metrics.registry import METRICS
 from metrics.samples import GeneratedImages
@@ -104,7 +105,7 @@ def _evaluate_on_ranks(device, folder):
     job = evaluator(ONE_OF_EACH, reals, batch_size=5)
     lines = job.evaluate(small_generator(), run_dir=folder)
     assert distributed.gather_objects(lines) == [lines, lines]
-    broken = Painter(lambda z, c: torch.zeros(len(z), 3, 32, 32) / (1 - distributed.rank()))
+    broken = Painter(lambda z, c: torch.zeros(len(z), 3, 32, 32) / (1 - rank()))
     with pytest.raises(UserError, match="NaN"):
         evaluator(["fid_clip"], reals, batch_size=5).evaluate(broken)
     assert scores(job.evaluate(small_generator())) == scores(lines)  # The ranks are still in step.
@@ -177,7 +178,7 @@ def test_evaluation_disturbs_neither_the_random_state_nor_the_generator(reals):
     assert torch.equal(torch.get_rng_state(), states[0]) and random.getstate() == states[2]
     assert np.array_equal(np.random.get_state()[1], states[1])
     assert G.training and all(torch.equal(tensor, weights[name]) for name, tensor in G.state_dict().items())
-    with pytest.raises(UserError, match="needs a StyleGAN2 generator"):
+    with pytest.raises(UserError, match="needs a mapping network"):
         evaluator(["ppl2_wend"], reals).evaluate(G)
 
 
@@ -208,6 +209,7 @@ class LinearGenerator(nn.Module):
     """w = z at unit length, and the first w lights one region, under noise that must cancel."""
 
     z_dim, c_dim, img_resolution = 64, 0, 32
+    abilities = ("w_space",)
 
     def __init__(self, rows, columns):
         super().__init__()

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import dnnlib
 import legacy
 from dnnlib import UserError
-from tests.helpers import invoke, refusal, relative_error, shared
+from tests.helpers import invoke, reference_file, refusal, relative_error
 from tests.model_helpers import REFERENCE_MODELS, Call, pickled, saved_stylegan2, serving, small_networks
-from training import models
-from training.models import load_networks
+from training.models import opening as models
+from training.models.opening import load_networks
 
 
 @pytest.fixture(autouse=True)
@@ -37,9 +37,9 @@ def refused(tmp_path, path):
 
 @pytest.mark.parametrize("name", REFERENCE_MODELS)
 def test_nvidias_idiom_gives_the_reference_networks(name):
-    with dnnlib.util.open_url(str(shared(f"reference/{name}.pkl"))) as f:
+    with dnnlib.util.open_url(str(reference_file(f"{name}.pkl"))) as f:
         networks = legacy.load_network_pkl(f)
-    expected = {key: torch.from_numpy(x) for key, x in np.load(shared(f"reference/{name}.npz")).items()}
+    expected = {key: torch.from_numpy(x) for key, x in np.load(reference_file(f"{name}.npz")).items()}
     image = networks["G_ema"](expected["z"], expected["c"], noise_mode="const")
     assert relative_error(image, expected["img"]) < 1e-4
     assert relative_error(networks["D"](expected["real"], expected["c"]), expected["logits_real"]) < 1e-4
@@ -48,13 +48,13 @@ def test_nvidias_idiom_gives_the_reference_networks(name):
 
 
 def test_stylegan3s_own_defaults_are_kept():
-    networks = load_networks(shared("reference/stylegan3-repo-rgb32.pkl"))
+    networks = load_networks(reference_file("stylegan3-repo-rgb32.pkl"))
     assert networks.G.synthesis.b32.conv1.conv_clamp == networks.D.b32.conv1.conv_clamp == 256
     assert networks.G.mapping.w_avg_beta == 0.998
 
 
 def test_the_mapping_depth_comes_from_the_file():
-    assert load_networks(shared("reference/ada-cond-gray16.pkl")).G.mapping.num_layers == 8
+    assert load_networks(reference_file("ada-cond-gray16.pkl")).G.mapping.num_layers == 8
 
 
 def test_load_network_pkl_opens_snapshots_and_streams(tmp_path):
@@ -66,7 +66,7 @@ def test_load_network_pkl_opens_snapshots_and_streams(tmp_path):
                 assert all(same_weights(loaded[name], networks[name]) for name in networks)
 
 
-def test_a_run_folder_gives_its_best_snapshot_or_else_its_newest(tmp_path, capsys):
+def test_a_run_folder_gives_its_best_snapshot_or_else_its_newest(tmp_path):
     run = tmp_path / "00000-photos"
     run.mkdir()
     with pytest.raises(UserError, match="holds no network-snapshot"):
@@ -75,17 +75,17 @@ def test_a_run_folder_gives_its_best_snapshot_or_else_its_newest(tmp_path, capsy
     for name in names:
         saved_stylegan2(run, name=name)
     assert load_networks(run).path.name == names[1]
-    assert f"{names[1]}, the newest" in capsys.readouterr().out
+    assert f"{names[1]}, the newest" in load_networks(run).choice
     best = {"snapshot": names[0], "metric": "fid50k_full", "value": 31.5}
     (run / "best.json").write_text(json.dumps(best | {"scored_up_to": names[0]}))
     assert load_networks(run).path.name == names[1]
-    assert "was not scored against" in capsys.readouterr().out
+    assert "was not scored against" in load_networks(run).choice
     (run / "best.json").write_text(json.dumps(best | {"scored_up_to": names[1]}))
     assert load_networks(run).path.name == names[0]
-    assert "best snapshot (fid50k_full 31.5)" in capsys.readouterr().out
+    assert "best snapshot (fid50k_full 31.5)" in load_networks(run).choice
     (run / names[0]).unlink()
     assert load_networks(run).path.name == names[1]
-    assert "is gone" in capsys.readouterr().out
+    assert "is gone" in load_networks(run).choice
     assert str(run) in refused(tmp_path, tmp_path)
 
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from benchmarks.synthetic import random_batch
+from frugan_core.loss import Batch
 from tests.builders import set_p, trainer_for
 from tests.helpers import relative_error
 from torch_utils.precision import set_precision
 from training.augment.ada import AugmentPipe
-from training.loss.base import Batch
+from training.augment.catalogue import AUGPIPES
 from training.networks.stylegan2 import ARCHITECTURES, Discriminator, Generator
-from training.presets import AUGPIPES
 
 WIDTH = {"channel_base": 128, "channel_max": 16, "num_fp16_res": 4, "conv_clamp": 256}
 

@@ -17,7 +17,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from dnnlib.util import without_secrets
+from dnnlib.addresses import without_secrets
 from tests.helpers import invoke, refusal
 from tests.metrics_helpers import random_images, use_small_detectors, write_images
 from tests.model_helpers import saved_stylegan2, serving

@@ -13,10 +13,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from dnnlib import UserError, cache_dir
 from tests.helpers import relative_error
-from torch_utils.freezing import freeze
 from torch_utils.precision import set_precision
+from training.networks.backbone import prefetch_features
 from training.networks.fastgan import Generator
-from training.networks.projected import Discriminator, Mixer, prefetch_features
+from training.networks.freezing import freeze
+from training.networks.projected import Discriminator, Mixer
 
 TINY = "test_efficientnet"
 

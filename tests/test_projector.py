@@ -5,7 +5,7 @@ import pytest
 import torch
 from PIL import Image
 
-from inference import projection
+from frugan.inference import projection
 from metrics import detectors
 from metrics.detectors import DETECTORS, Lpips
 from tests.helpers import invoke, refusal

@@ -9,8 +9,8 @@ from functools import cache
 import pytest
 
 import calc_metrics
-from inference.scoring import ScoreOptions
-from reproduction.tables import built_in_tables
+from frugan.inference.scoring import ScoreOptions
+from frugan.reproduction.tables import built_in_tables
 from tests.helpers import invoke, shared
 from tests.metrics_helpers import random_images, write_images
 

@@ -9,22 +9,22 @@ import pytest
 import torch
 
 import legacy
-from tests.helpers import relative_error, shared
+from frugan_core.loss import Batch
+from frugan_core.overfitting import OverfittingController
+from tests.helpers import reference_file, relative_error
 from torch_utils.ops.upfirdn2d import setup_filter, upfirdn2d
-from torch_utils.overfitting import OverfittingController
 from training.augment.ada import DICE_WIDTH, AugmentPipe, Dice
-from training.loss.base import Batch
+from training.augment.catalogue import AUGPIPES
 from training.loss.stylegan2 import StyleGAN2Loss
-from training.presets import AUGPIPES
-from training.step import PhaseGradient
+from training.step.phases import PhaseGradient
 
 WITH_GRADIENTS = ["ada-rgb32", "ada-cond-gray16"]
 
 
 def load(name):
-    with shared(f"reference/{name}.pkl").open("rb") as file:
+    with reference_file(f"{name}.pkl").open("rb") as file:
         networks = legacy.load_network_pkl(file)
-    return networks, {k: torch.tensor(v) for k, v in np.load(shared(f"reference/{name}.npz")).items()}
+    return networks, {k: torch.tensor(v) for k, v in np.load(reference_file(f"{name}.npz")).items()}
 
 
 @pytest.mark.parametrize("name", [*WITH_GRADIENTS, "stylegan3-repo-rgb32"])
@@ -78,7 +78,7 @@ def test_phase_gradients(name, ours, theirs, monkeypatch):
 
 
 def test_upfirdn2d():
-    ref = np.load(shared("reference/upfirdn2d.npz"))
+    ref = np.load(reference_file("upfirdn2d.npz"))
     for index, case in enumerate(json.loads(str(ref["cases"]))):
         taps = setup_filter(case.pop("taps"))
         assert relative_error(taps, ref[f"{index}/filter"]) < 1e-6
@@ -90,7 +90,7 @@ def test_upfirdn2d():
 @pytest.mark.parametrize("quantile", [0.2, 0.8])
 @pytest.mark.parametrize("name", [*AUGPIPES["bgcf"], "cutout", "bgc", "bgc-gray"])
 def test_ada_transforms(name, quantile):
-    ref = np.load(shared("reference/augment.npz"))
+    ref = np.load(reference_file("augment.npz"))
     images = torch.tensor(ref["input"])[:, : 1 if name.endswith("gray") else 3]
     transforms = AUGPIPES["bgc"] if name.startswith("bgc") else [name]
     full = functools.partial(torch.full, (1, DICE_WIDTH))

@@ -17,15 +17,15 @@ import pytest
 
 import train
 from benchmarks.synthetic import config_for
-from dnnlib.util import try_lock
-from reproduction import machine
-from reproduction.cells import Selection
-from reproduction.tables import built_in_tables, find_table, spell_flags
+from dnnlib.paths import try_lock
+from frugan.reproduction import machine
+from frugan.reproduction.cells import Selection
+from frugan.reproduction.tables import built_in_tables, find_table, spell_flags
 from tests.helpers import command, invoke, refusal, run
 from tests.metrics_helpers import LASTING_CACHE, random_images, use_small_detectors, write_images
 from tests.train_helpers import assert_same_state, wait_until
-from training import history
-from training.trainer import Trainer
+from training.run import history
+from training.step.trainer import Trainer
 
 NAME = "=SUM(A1) | 50% <b>_x_ \\input{y}"
 RECIPES = f"""
@@ -257,10 +257,10 @@ def test_bad_arguments(arguments, cause):
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ("runs = 2", "run = 2", "has 'run'"),
+        ("runs = 2", "run = 2", "run', there is no such key"),
         ("runs = 2", "runs 2", "line 8"),
         ('extends = "plain"', 'extends = "rejecting"', "extends itself"),
-        ('recipe = "rejecting"', 'recipe = "other"', "lacks 'other'"),
+        ('recipe = "rejecting"', 'recipe = "other"', "lacks the recipe 'other'"),
         ("[1.5]", "[1.5, 2]", "one published value for each"),
         ("my $(photos)", "../photos", "cannot be a path"),
         ("--reject-fixed=1", "--reject-fix=1", "rejecting on my $(photos), seed 1: No such option"),
@@ -269,8 +269,8 @@ def test_bad_arguments(arguments, cause):
         ("--kimg=0.016", "--kimg=2k", "--kimg of plain is not a number"),
         ("--cfg=demo", "--cfg=lowshot", "none of auto"),
         ("--reject-fixed=1", "--seed=3", "sets for each cell"),
-        ('["my $(photos)"]', "[]", "not empty"),
-        ('recipe = "rejecting"', 'recipe = "rejecting", id = 1', "text in quotes"),
+        ('["my $(photos)"]', "[]", "at least 1 item"),
+        ('recipe = "rejecting"', 'recipe = "rejecting", id = 1', "id', input should be a valid string"),
     ],
 )
 def test_bad_recipe_files(own, old, new, cause):

@@ -28,8 +28,10 @@ from tests.train_helpers import (
     ticks,
     wait_until,
 )
-from training import demo, trainer, training_loop
-from training.stopping import EXIT_UNFINISHED
+from training import training_loop
+from training.data import demo
+from training.run.stopping import EXIT_UNFINISHED
+from training.step import trainer
 
 SHORT = [*TINY, "--kimg=0.12", "--tick=0.02", "--snap=2"]
 
@@ -51,7 +53,7 @@ def copied(unbroken, tmp_path):
 )
 def test_a_signal_in_mid_tick_then_resume_is_bit_identical(backbone, number, tmp_path, monkeypatch):
     flags = [*backbone_flags(backbone, tmp_path), "--kimg=0.072", "--tick=0.02"]
-    monkeypatch.setattr("torch_utils.overfitting.signs", torch.sigmoid)  # Above the target, so p and N rise.
+    monkeypatch.setattr("frugan_core.overfitting.signs", torch.sigmoid)  # Above the target, so p and N rise.
     invoke("train", *flags, f"--run-dir={tmp_path / 'whole'}")
     assert max(tick["Progress/reject_N"]["mean"] for tick in ticks(tmp_path / "whole")) == 1
     at_iteration(monkeypatch, 10, lambda _: signal.raise_signal(number))
@@ -149,7 +151,7 @@ def test_a_signal_during_scoring_scores_that_snapshot_once_on_resume(tmp_path, m
     use_small_detectors(monkeypatch)
     flags = [*TINY, "--kimg=0.02", "--metrics=fid5k_full", "--num-gen=8", f"--run-dir={tmp_path}"]
     with monkeypatch.context() as patch:
-        patch.setattr("inference.monitoring.headline", lambda _: signal.raise_signal(signal.SIGTERM))
+        patch.setattr("training.run.scorer.headline", lambda _: signal.raise_signal(signal.SIGTERM))
         assert invoke("train", *flags, ok=False).exit_code == EXIT_UNFINISHED
     invoke("train", *flags)
     lines = (tmp_path / "metric-fid5k_full.jsonl").read_text().splitlines()
@@ -167,7 +169,7 @@ def test_a_signal_while_restoring_takes_no_step(unbroken, copied, monkeypatch):
 def test_a_best_under_another_sample_count_stays_and_is_not_compared(tmp_path, monkeypatch):
     use_small_detectors(monkeypatch)
     costs = iter([1, 2, 9, 8, 10])
-    monkeypatch.setattr("inference.monitoring.headline", lambda _: next(costs))
+    monkeypatch.setattr("training.run.scorer.headline", lambda _: next(costs))
     flags = [*TINY, "--tick=0.004", "--snap=1", "--keep=1", "--metrics=fid5k_full", f"--run-dir={tmp_path}"]
     invoke("train", *flags, "--kimg=0.008", "--num-gen=16")
     invoke("train", *flags, "--kimg=0.02", "--num-gen=8")

@@ -26,13 +26,14 @@ from tests.train_helpers import (
     tick_count,
     wait_until,
 )
-from training import disk, stopping, training_loop
+from training import recorder, training_loop
 from training.dataset import ImageFolderDataset
-from training.models import load_networks
+from training.models.opening import load_networks
+from training.models.snapshot_keeper import SnapshotKeeper
 from training.report.health import Examiner
-from training.sample_grid import SampleGrid, Samples
-from training.snapshot_keeper import SnapshotKeeper
-from training.trainer import Trainer
+from training.run import disk, stopping
+from training.run.sample_grid import SampleGrid, Samples
+from training.step.trainer import Trainer
 
 
 def pictures(run, out):
@@ -111,7 +112,8 @@ def test_refreshes_follow_the_clock_and_take_under_two_percent(
     tmp_path, monkeypatch, cost, step_seconds, steps_apart
 ):
     clock, moments, step, write = [0.0], [], Trainer.step, SnapshotKeeper._write
-    monkeypatch.setattr(training_loop, "time", SimpleNamespace(monotonic=lambda: clock[0]))
+    for module in (training_loop, recorder):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock[0]))
 
     def stepping(trainer, *batch):
         clock[0] += step_seconds
@@ -190,7 +192,7 @@ def scored(tmp_path, monkeypatch):
     """The flags of a run whose first snapshot scores best."""
     use_small_detectors(monkeypatch)
     costs = iter(range(100))
-    monkeypatch.setattr("inference.monitoring.headline", lambda _: next(costs))
+    monkeypatch.setattr("training.run.scorer.headline", lambda _: next(costs))
     flags = [*TINY, "--metrics=fid5k_full", "--num-gen=8", f"--run-dir={tmp_path}"]
     invoke("train", *flags, "--kimg=0.008")
     assert load_networks(tmp_path).kimg == 0.004
@@ -208,7 +210,7 @@ def test_a_best_does_not_count_after_training_without_scores(tmp_path, scored):
 
 def test_a_best_does_not_count_after_failed_scores_or_a_stop(tmp_path, scored, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("inference.monitoring.headline", lambda _: 1 / 0)
+        patch.setattr("training.run.scorer.headline", lambda _: 1 / 0)
         invoke("train", *scored, "--kimg=0.016")
     assert load_networks(tmp_path).kimg == 0.016
     invoke("train", *scored, "--kimg=0.02")

@@ -11,8 +11,8 @@ from benchmarks.synthetic import random_batch
 from tests.builders import PROJECTED, gradient_of, phase_named, set_p, trainer_for
 from tests.helpers import relative_error
 from torch_utils.ops import cpu_conv
-from training import acceleration
 from training.loss.insgen import ContrastiveHead
+from training.step import acceleration
 
 BACKBONES = {
     "auto": {"resolution": 8},

@@ -12,15 +12,16 @@ import pytest
 import torch
 from PIL import Image
 
-from inference.drs import RejectionSampler
+from frugan.inference.drs import RejectionSampler
+from frugan_core.diffusion import ForwardDiffusion
 from tests.dataset_samples import numbered, write
-from tests.helpers import ROOT, command, invoke, refusal, relative_error, shared
+from tests.helpers import ROOT, command, invoke, reference_file, refusal, relative_error
 from tests.metrics_helpers import use_small_detectors
 from tests.model_helpers import grey_error, seed_z
 from tests.train_helpers import TINY, assert_same_state, backbone_flags, ticks
-from torch_utils.diffusion import ForwardDiffusion
-from training import demo, trainer
-from training.models import load_networks
+from training.data import demo
+from training.models.opening import load_networks
+from training.step import trainer
 
 
 @pytest.fixture
@@ -285,7 +286,7 @@ def test_a_model_of_measurements_takes_a_vector(tmp_path):
 @pytest.mark.parametrize("backbone", ["stylegan2", "fastgan"])
 def test_drs_shows_d_what_dani_showed_it_at_t_0(backbone, tmp_path, monkeypatch):
     losses, step = [], trainer.Trainer.step
-    monkeypatch.setattr("torch_utils.overfitting.signs", torch.sigmoid)  # So that p rises.
+    monkeypatch.setattr("frugan_core.overfitting.signs", torch.sigmoid)  # So that p rises.
     monkeypatch.setattr(
         trainer.Trainer, "step", lambda self, *batch: (step(self, *batch), losses.append(self.loss))
     )
@@ -337,7 +338,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(tmp_path):
 
 @pytest.mark.parametrize("name", ["ada-rgb32", "ada-cond-gray16", "stylegan3-repo-rgb32"])
 def test_fine_tuning_takes_the_architecture_and_weights_of_a_pickle(name, photos, tmp_path):
-    source = shared(f"reference/{name}.pkl")
+    source = reference_file(f"{name}.pkl")
     flags = [
         f"--data={photos}",
         f"--resume={source}",
@@ -421,9 +422,9 @@ def test_running_out_of_memory_names_a_batch_to_try(tmp_path, monkeypatch):
 
 
 def test_pinned_p_and_collapse_get_advice(tmp_path, monkeypatch):
-    monkeypatch.setattr("torch_utils.overfitting.signs", torch.ones_like)
+    monkeypatch.setattr("frugan_core.overfitting.signs", torch.ones_like)
     monkeypatch.setattr(
-        "training.sample_grid.quantise", lambda images: torch.zeros_like(images, dtype=torch.uint8)
+        "training.run.sample_grid.quantise", lambda images: torch.zeros_like(images, dtype=torch.uint8)
     )
     output = invoke("train", *TINY, "--kimg=0.08", "--tick=0.016", f"--run-dir={tmp_path}").stdout
     assert output.count("p is pinned at 1") == 1

@@ -8,7 +8,7 @@ import safetensors.torch
 import torch
 
 from tests.helpers import command
-from training import trainer
+from training.step import trainer
 
 COMMON = ["--device=cpu", "--batch=4", "--aug=dani", "--reject=qaddrs", "--ada-kimg=0.03", "--target=0"]
 STYLEGAN2 = ["--cfg=demo", "--resolution=8", "--cbase=64", "--cmax=8"]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 
 from dnnlib import UserError
+from dnnlib.errors import gist
 
 WARM_UP_CALLS = 2
 
@@ -40,9 +41,8 @@ class Recorder:
             try:
                 torch.rand(1, device="cuda")
             except RuntimeError:  # Older releases of torch leave the generator in recording mode.
-                cause = str(failure).strip().partition("\n")[0]
                 raise UserError(
-                    f"recording a CUDA graph failed for good ({cause}); use --compile=off"
+                    f"recording a CUDA graph failed for good ({gist(failure)}); use --compile=off"
                 ) from failure
             raise
         return graph.replay

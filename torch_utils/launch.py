@@ -11,14 +11,18 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from dnnlib import UserError
 from dnnlib.cluster import Place, launched_place
+from dnnlib.errors import gist
 from torch_utils.heartbeat import Heartbeat
+
+T = TypeVar("T")
 
 LOOPBACK = "127.0.0.1"
 COLLECTIVE_TIMEOUT = timedelta(hours=2)  # Peers wait while one compiles. The heartbeat finds dead ones.
@@ -37,18 +41,17 @@ def pick_device(name: str = "auto", local_rank: int = 0) -> torch.device:
     return torch.device("cuda", local_rank % count)
 
 
-def launch(function: Callable[..., None], *args: Any, processes: int = 1, device: str = "auto") -> None:
-    """Call `function(torch.device, *args)` on each rank. With `processes`, this one is rank 0."""
+def launch(function: Callable[..., T], *args: Any, processes: int = 1, device: str = "auto") -> T:
+    """This rank's result of `function(torch.device, *args)`. With `processes`, this one is rank 0."""
     place = launched_place()
     if place is not None and place.world_size > 1:
-        _run_rank(function, args, device, place, lambda: _cluster_store(place))
-    elif processes == 1:
-        function(pick_device(device), *args)
-    else:
-        _run_local_ranks(function, args, device, processes)
+        return _run_rank(function, args, device, place, lambda: _cluster_store(place))
+    if processes == 1:
+        return function(pick_device(device), *args)
+    return _run_local_ranks(function, args, device, processes)
 
 
-def _run_local_ranks(function: Callable[..., None], args: tuple[Any, ...], device: str, count: int) -> None:
+def _run_local_ranks(function: Callable[..., T], args: tuple[Any, ...], device: str, count: int) -> T:
     gpus = torch.cuda.device_count() if pick_device(device).type == "cuda" else 0
     if gpus < count and device != "cpu":
         raise UserError(f"--gpus={count}, but there are {gpus} GPUs; add --device=cpu for CPU processes")
@@ -61,16 +64,26 @@ def _run_local_ranks(function: Callable[..., None], args: tuple[Any, ...], devic
         )
         for rank in range(1, count)
     ]
-    for child in children:
-        child.start()
+    # A child would first run the main module again, and a user's script may call this at its top level.
+    main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
     try:
-        _run_rank(function, args, device, Place("spawn", 0, count, 0), lambda: store)
+        for child in children:
+            child.start()
+    finally:
+        sys.modules["__main__"] = main
+    threads = torch.get_num_threads()
+    try:
+        result = _run_rank(function, args, device, Place("spawn", 0, count, 0), lambda: store)
         for child in children:
             child.join()
+        return result
     finally:
         for child in children:
             child.kill()
             child.join()
+        torch.set_num_threads(threads)
+        if dist.is_initialized() and not gpus:  # After a failure, so that a caller can try again.
+            dist.destroy_process_group()
 
 
 def _child(
@@ -88,12 +101,12 @@ def _child(
 
 
 def _run_rank(
-    function: Callable[..., None],
+    function: Callable[..., T],
     args: tuple[Any, ...],
     device_name: str,
     place: Place,
     connect: Callable[[], dist.Store],
-) -> None:
+) -> T:
     device = pick_device(device_name, place.local_rank)
     if device.type == "cuda":
         torch.cuda.set_device(device)
@@ -106,12 +119,13 @@ def _run_rank(
             dist.init_process_group(
                 backend, store=store, rank=place.rank, world_size=place.world_size, timeout=COLLECTIVE_TIMEOUT
             )
-            function(device, *args)
+            result = function(device, *args)
             dist.all_reduce(torch.zeros(1))  # Rank 0 may host the store, so nobody leaves early.
             heartbeat.stop()
             dist.all_reduce(torch.zeros(1))
             gc.collect()  # NCCL waits for ever while a CUDA graph that holds one of its collectives is alive.
             dist.destroy_process_group()
+            return result
     except BaseException as error:
         if device.type == "cuda":
             _limit_teardown(error)
@@ -119,9 +133,8 @@ def _run_rank(
             raise
         if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
             raise
-        cause = " ".join(str(error).split())[:600]
         raise UserError(
-            f"rank {place.rank} lost contact with a peer, or could not reach it: {cause}"
+            f"rank {place.rank} lost contact with a peer, or could not reach it: {gist(error, 600)}"
         ) from error
 
 
@@ -147,7 +160,7 @@ def _meet(connect: Callable[[], dist.Store], place: Place) -> dist.Store:
     except dist.DistError as error:
         raise UserError(
             f"rank {place.rank} did not meet all {place.world_size} ranks within "
-            f"{_join_timeout().total_seconds():g} s (FRUGAN_JOIN_TIMEOUT): {str(error).splitlines()[0]}"
+            f"{_join_timeout().total_seconds():g} s (FRUGAN_JOIN_TIMEOUT): {gist(error)}"
         ) from error
     except (OSError, subprocess.CalledProcessError) as error:
         raise UserError(f"the ranks cannot meet ({error}); set MASTER_ADDR and MASTER_PORT") from error

@@ -11,6 +11,7 @@ import safetensors.torch
 from torch import Tensor
 
 from dnnlib import UserError, atomic_path
+from dnnlib.errors import gist
 
 #: The checksum is the SHA-256 of the whole file, with this in the checksum's own place.
 BLANK = "0" * 64
@@ -51,7 +52,7 @@ def load(path: Path, kind: str, version: int) -> tuple[dict[str, Tensor], dict[s
             _check_without_checksum(found, tensors)
         return tensors, json.loads(metadata["header"])
     except (safetensors.SafetensorError, AttributeError, LookupError, RecursionError, ValueError) as error:
-        raise DamagedFile(f"{path} is truncated or damaged ({str(error)[:160]})") from error
+        raise DamagedFile(f"{path} is truncated or damaged ({gist(error)})") from error
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def read_header(path: Path) -> dict[str, Any]:
             data = start + file.read(min(int.from_bytes(start, "little"), MAX_HEADER_BYTES))
         return dict(json.loads(_metadata(data)["header"]))
     except (AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise DamagedFile(f"{path} is truncated or damaged ({str(error)[:160]})") from error
+        raise DamagedFile(f"{path} is truncated or damaged ({gist(error)})") from error
 
 
 def _metadata(data: bytes) -> dict[str, str]:

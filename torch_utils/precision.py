@@ -6,10 +6,15 @@ from torch import nn
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
-def best_precision(device: torch.device, fp16_safe: bool) -> str:
-    """The fastest precision with hardware support. Only networks that bound their values are `fp16_safe`."""
+def is_fp16_safe(network: nn.Module) -> bool:
+    """Only blocks that clamp their values are."""
+    return any(getattr(module, "use_fp16", False) for module in network.modules())
+
+
+def best_precision(device: torch.device, network: nn.Module) -> str:
+    """The fastest precision with hardware support."""
     if device.type == "cuda":
-        if fp16_safe:
+        if is_fp16_safe(network):
             return "fp16"
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
     return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import torch
 
-from dnnlib.cli import progress_bar
+from dnnlib.console import progress_bar
 from training.data.parallel import default_threads, parallel_map
 from training.data.prefetch import Prefetcher
 from training.dataset import ImageFolderDataset

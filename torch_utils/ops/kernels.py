@@ -9,7 +9,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from dnnlib.util import first_line
+from dnnlib.errors import gist
 
 DEVICE_TYPE = "cuda"
 TOLERANCE = {torch.float32: 5e-3, torch.float16: 1e-2, torch.bfloat16: 5e-2}  # PyTorch's side may use TF32.
@@ -42,7 +42,8 @@ class Kernel:
             module = importlib.import_module(f"torch_utils.ops.triton_{self.name}")
             for layout in (torch.contiguous_format, torch.channels_last):
                 results = []
-                for self._modules[device, dtype] in (None, module):
+                for route in (None, module):
+                    self._modules[device, dtype] = route
                     results.append(self._derivatives(device, dtype, layout))
                 for expected, actual in zip(*results, strict=True):
                     error = float((actual - expected).norm() / expected.norm())
@@ -50,7 +51,9 @@ class Kernel:
                         raise ArithmeticError(f"it differs from PyTorch's by {error:.2g}")
         except Exception as failure:  # Triton is missing, cannot build here, or does not know this GPU.
             self._modules[device, dtype] = None
-            failures.append(f"{self.name} runs without its {dtype} kernel: {first_line(failure)}")
+            failures.append(
+                f"{self.name} runs without its {dtype} kernel: {type(failure).__name__}: {gist(failure)}"
+            )
             print(failures[-1], file=sys.stderr)
 
     @torch.inference_mode(False)

@@ -87,12 +87,6 @@ def upfirdn2d(
     return _Resample.apply(x, kernel[:, None], rows, Axis())
 
 
-def filter2d(
-    x: Tensor, f: Tensor, padding: Padding = 0, flip_filter: bool = False, gain: float = 1
-) -> Tensor:
-    return upfirdn2d(x, f, 1, 1, centred_padding(f, 1, 1, padding), flip_filter, gain)
-
-
 def upsample2d(
     x: Tensor, f: Tensor, up: Factor = 2, padding: Padding = 0, flip_filter: bool = False, gain: float = 1
 ) -> Tensor:

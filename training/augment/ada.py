@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from frugan_core.pipe import Pipe
 from torch_utils.ops.upfirdn2d import setup_filter
-from training.augment.pipe import Pipe
+from training.augment.catalogue import AUGPIPES
 from training.augment.warp import SYM6, warp
-from training.presets import AUGPIPES
 
 XINT_MAX = 0.125  # Of the image's side, like XFRAC_STD and CUTOUT_SIZE.
 XFRAC_STD = 0.125
@@ -44,7 +44,7 @@ class AugmentPipe(Pipe):
     `schedule` is "adaptive" (the controller's p, up to `max_p`), "fixed" or "linear".
     """
 
-    p: Tensor
+    follows_p = False  # It has a p of its own.
     taps: Tensor
     bands: Tensor
     band_power: Tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from dnnlib import UserError
-from training.augment.pipe import Pipe
+from frugan_core.pipe import Pipe
 
 OPERATIONS = ("color", "translation", "cutout")
 TRANSLATION_RATIO = 1 / 8
@@ -65,6 +65,8 @@ def cut_out(x: Tensor, centres: Tensor, ratio: float) -> Tensor:
 
 class DiffAugment(Pipe):
     """The operations that `policy` names, in its order, each with fresh draws for every image."""
+
+    follows_p = False
 
     def __init__(self, policy: str = "color,translation,cutout", cutout_ratio: float = 0.5) -> None:
         super().__init__()

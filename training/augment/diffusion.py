@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_utils.diffusion import ForwardDiffusion
-from training.augment.pipe import Pipe
+from frugan_core.diffusion import ForwardDiffusion
+from frugan_core.pipe import Pipe
 
 POOL = 64  # The reference samples t from a pool of this size; we draw with the same probabilities.
 POOL_NOISY_ON_PIXELS = 32
@@ -16,16 +16,10 @@ POOL_MOST_NOISY_ON_FEATURES = 48
 class DiffusionPipe(Pipe):
     """Diffuses D's input. On pixels D is told t; on feature maps it is not."""
 
-    p: Tensor
-
     def __init__(self, on_features: bool = False, **process: Any) -> None:
         super().__init__()
         self.on_features = on_features
         self.process = ForwardDiffusion(per_channel=on_features, **process)
-        self.register_buffer("p", torch.zeros(()))
-
-    def adapt(self, overfit_p: Tensor, progress: Tensor) -> None:
-        self.p.copy_(overfit_p)
 
     def status(self) -> dict[str, Tensor]:
         return {"Progress/diffusion_T": self.process.steps(self.p)}

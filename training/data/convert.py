@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from dnnlib import UserError
-from dnnlib.cli import progress_bar
-from dnnlib.util import user_path
+from dnnlib.console import progress_bar
+from dnnlib.paths import user_path
 from training.data.depth import ValueRange
 from training.data.faults import Faults, explain, refuse_if_many, skipped_lines
 from training.data.files import printable

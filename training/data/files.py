@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from dnnlib import UserError
-from dnnlib.util import user_path
+from dnnlib.paths import user_path
 
 MAX_FILE_BYTES = 512 << 20
 # HEIC is listed although Pillow cannot read it: such photos must be reported, not taken for stray files.

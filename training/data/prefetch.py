@@ -16,17 +16,27 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from multiprocessing.connection import Connection, Pipe
+from typing import Protocol
 
 import numpy as np
 
 from dnnlib import UserError
-from training.dataset import ImageFolderDataset
+
+
+class Images(Protocol):
+    """What is decoded. It is pickled for each worker."""
+
+    @property
+    def num_channels(self) -> int: ...
+    @property
+    def resolution(self) -> int: ...
+    def image(self, index: int) -> np.ndarray: ...
 
 
 class Prefetcher:
     """A queue of at most `capacity` batches: `put` indices, and `get` their images in the same order."""
 
-    def __init__(self, dataset: ImageFolderDataset, batch_size: int, capacity: int, workers: int) -> None:
+    def __init__(self, dataset: Images, batch_size: int, capacity: int, workers: int) -> None:
         shape = (capacity * batch_size, dataset.num_channels, dataset.resolution, dataset.resolution)
         self._batch_size = batch_size
         self._first_rows = itertools.cycle(range(0, shape[0], batch_size))

@@ -17,8 +17,8 @@ import numpy as np
 from PIL import Image
 
 from dnnlib import UserError
+from dnnlib.paths import user_path
 from dnnlib.unpickling import Inert, Unpickler
-from dnnlib.util import user_path
 from training.data import depth, survey
 from training.data.faults import Faults, explain
 from training.data.files import MAX_FILE_BYTES, Files

@@ -13,7 +13,7 @@ import PIL
 from PIL import Image
 
 from dnnlib import UserError, atomic_path, cache_dir
-from dnnlib.cli import progress_bar
+from dnnlib.console import progress_bar
 from training.data import depth
 from training.data.faults import Faults, explain
 from training.data.files import Files

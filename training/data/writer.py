@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from dnnlib import UserError, outputs
-from dnnlib.util import PARTIAL_SUFFIX
+from dnnlib.paths import PARTIAL_SUFFIX
 from training.data.labels import Labels
 
 PNG_COLOUR_TYPES = {1: 0, 3: 2}  # By the number of channels.

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_utils import distributed
+from frugan_core.loss import Batch, Learner, Objective
+from frugan_core.ranks import all_gather
 from torch_utils.averaging import follow
 from training.augment.ada import AugmentPipe
-from training.loss.base import Batch, Learner, Objective
 from training.loss.stylegan2 import D_REG_INTERVAL, G_REG_INTERVAL, StyleGAN2Loss
 
 EMBEDDING_DIM = 128
@@ -44,7 +44,7 @@ class ContrastiveHead(nn.Module):
 
     def enqueue(self, features: Tensor) -> None:
         size = self.queue.shape[0]
-        keys = distributed.all_gather(self.key(features))[:size]
+        keys = all_gather(self.key(features))[:size]
         self.queue.copy_(torch.cat([self.queue, keys])[-size:])
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from training.loss.base import GANLoss, Learner, Phase
+from frugan_core.loss import GANLoss, Learner, Phase
 
 # The published scores were reached with D's Adam scaled for a lazy regulariser that never runs.
 D_LAZY_INTERVAL = 16

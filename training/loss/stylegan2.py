@@ -7,8 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_utils import distributed
-from training.loss.base import Batch, GANLoss, Learner, Objective, Phase
+from frugan_core.loss import Batch, GANLoss, Learner, Objective, Phase
+from frugan_core.ranks import all_gather
 
 G_REG_INTERVAL = 4
 D_REG_INTERVAL = 16
@@ -92,7 +92,7 @@ class StyleGAN2Loss(GANLoss):
         lengths = pulled_back.square().sum(2).mean(1).sqrt()
         mean = torch.lerp(self.pl_mean.clone(), lengths.mean(), self.pl_decay)
         # One overflow in low precision must not poison the running mean for the rest of the run.
-        shared_mean = distributed.all_gather(mean[None]).mean()
+        shared_mean = all_gather(mean[None]).mean()
         self.pl_mean.copy_(torch.where(shared_mean.isfinite(), shared_mean, self.pl_mean))
         penalties = (lengths - mean).square()
         losses = self.pl_weight * penalties

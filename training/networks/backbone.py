@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from dnnlib import UserError, download
+from dnnlib.errors import gist
 from torch_utils import torch_files
-from torch_utils.freezing import freeze
+from training.networks.freezing import freeze
 
 REDUCTIONS = [4, 8, 16, 32]
 LOCAL_FILE_HINT = "give a local weights file instead"
@@ -46,10 +47,10 @@ class Backbone(nn.Module):
         try:
             maps = freeze(network, torch.zeros(1, 3, self.resolution, self.resolution))
         except (AssertionError, RuntimeError) as error:
-            raise UserError(f"{self.name} cannot take {self.resolution} px images: {_gist(error)}") from error
+            raise UserError(f"{self.name} cannot take {self.resolution} px images: {gist(error)}") from error
         return [(x.shape[1], x.shape[2]) for x in maps]
 
-    def load(self, weights: Path | None) -> None:
+    def load(self, weights: str | Path | None) -> None:
         path = prefetch_features(self.name) if weights is None else Path(weights)
         with torch.random.fork_rng(devices=[]):  # Building a model draws weights, which are thrown away.
             network = _feature_network(self.name, _read_weights(self.name, path))
@@ -123,7 +124,7 @@ def _feature_network(name: str, state: dict[str, Tensor] | None = None) -> nn.Mo
             pretrained_cfg_overlay={"state_dict": state},
         )
     except (AssertionError, IndexError, RuntimeError) as error:
-        raise UserError(f"{unsuitable}: {_gist(error)}") from error
+        raise UserError(f"{unsuitable}: {gist(error)}") from error
     finally:
         logger.setLevel(level)
     if network.feature_info.reduction() != REDUCTIONS or getattr(network, "output_fmt", "NCHW") != "NCHW":
@@ -165,7 +166,3 @@ def _read_weights(name: str, path: Path) -> dict[str, Tensor]:
             continue
         raise UserError(f"{path} does not hold weights for {name}: {key} {fault}")
     return expected
-
-
-def _gist(error: Exception) -> str:
-    return str(error).strip().split("\n")[0].split(". ")[0] or type(error).__name__

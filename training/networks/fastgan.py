@@ -126,6 +126,7 @@ class Generator(nn.Module):
         self.z_dim, self.c_dim = z_dim, c_dim
         self.img_resolution, self.img_channels = img_resolution, img_channels
         self.compute_dtype = torch.float32
+        self.abilities = set() if lite else {"noise"}
 
         widths = {size: spectral.scaled_width(n, channel_base, channel_max) for size, n in WIDTHS.items()}
         self.embedding = nn.Parameter(torch.randn(c_dim, z_dim)) if c_dim else None

@@ -14,9 +14,7 @@ from torch import Tensor, nn
 
 from dnnlib import UserError
 from training.networks import spectral
-from training.networks.backbone import Backbone, prefetch_features
-
-__all__ = ["Discriminator", "prefetch_features"]
+from training.networks.backbone import Backbone
 
 WIDTHS = (64, 128, 256, 512)  # After CCM, finest first; also those of the discriminators' layers.
 NOISE_POSITIONS = ("first", "last")
@@ -135,7 +133,7 @@ class Discriminator(nn.Module):
             self.scales.append(ScaleDiscriminator([out_width, *widths[level:]], out_size, c_dim))
             out_width, out_size = widths[level], size
 
-    def load_features(self, weights: Path | None = None) -> None:
+    def load_features(self, weights: str | Path | None = None) -> None:
         """Load the backbone's weights from a file, or else timm's pretrained ones."""
         self.backbone.load(weights)
 

@@ -395,6 +395,12 @@ class Generator(nn.Module):
     def init_kwargs(self) -> dict[str, Any]:
         return copy.deepcopy(self._arguments)
 
+    @property
+    def abilities(self) -> set[str]:
+        buffers = {name.rpartition(".")[2] for name, _ in self.named_buffers()}
+        optional = {"w_avg": "truncation", "noise_const": "noise"}
+        return {"w_space", "nvidia_layout"} | {optional[name] for name in buffers & optional.keys()}
+
     def forward(
         self,
         z: Tensor,

@@ -11,7 +11,7 @@ from torch_utils import likeness
 from torch_utils.likeness import PIXELS
 from torch_utils.pair_sheet import RealImages, save_closest_pairs
 from training.dataset import ImageFolderDataset
-from training.sample_grid import SampleGrid, Samples
+from training.run.sample_grid import SampleGrid, Samples
 
 MOST_SEARCHED = 2000
 CHUNK = 64

@@ -13,14 +13,17 @@ import jinja2
 from PIL import Image
 
 from dnnlib import UserError, outputs
-from dnnlib.util import format_time, without_secrets
-from training.flags import SPELLING, spelled
+from dnnlib.addresses import without_secrets
+from dnnlib.console import format_time
 from training.report import charts, exhibits
 from training.report.charts import Chart, Series, chart
 from training.report.runs import Run, read_runs
-from training.run_files import kimg_of
+from training.run import history
+from training.run.run_files import kimg_of
+from training.settings.flags import spelled, spelling
 
 FILE = "report.html"
+MOST_EXTRAS = 40
 LOSSLESS_UP_TO = 64  # Pixels. Small pictures are shown enlarged, where JPEG's blocks would mislead.
 
 CONTROLS = (  # Title, the statistics that may hold it, and values that its axis spans.
@@ -95,7 +98,7 @@ def _facts(run: Run) -> dict[str, str]:
         "Data": f"{_last_part(data['path'])}, {data['resolution']} px",
         "Trained": f"{kimg:g} of {run.options['total_kimg']:g} kimg, in {format_time(seconds)}",
         "Flags": " ".join(
-            f"{SPELLING.get(name, name)}={_last_part(spelled(value))}"
+            f"{spelling(name)}={_last_part(spelled(value))}"
             for name, value in run.options.get("flags", {}).items()
             if name != "data"
         ),
@@ -113,6 +116,9 @@ def _last_part(value: str) -> str:
 
 
 def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
+    extras = dict.fromkeys(
+        name for run in runs for tick in run.ticks[-1:] for name in tick if history.is_extra(name)
+    )
     sections = {
         "Metrics": _metric_charts(runs),
         "Overfitting": [
@@ -120,6 +126,7 @@ def _sections(runs: Sequence[Run]) -> dict[str, list[Chart]]:
             *(chart(title, _curves(runs, names), spans) for title, names, spans in CONTROLS),
         ],
         "Losses and speed": [chart(title, _curves(runs, [name]), log=True) for name, title in LOSSES.items()],
+        "Further statistics": [chart(name, _curves(runs, [name])) for name in list(extras)[:MOST_EXTRAS]],
     }
     return {heading: [each for each in found if each] for heading, found in sections.items()}
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from frugan_core.loss import Batch, GANLoss
 from torch_utils.pictures import quantise
-from training.loss.base import Batch, GANLoss
 from training.report.exhibits import Exhibit, Strip, tiles_of
-from training.trainer import Trainer
+from training.step.trainer import Trainer
 
 MOST_VIEWED = 16
 UNCLIPPED = 0.98  # The share of values that the dimming keeps in range.
@@ -56,9 +56,14 @@ def _look(loss: GANLoss, images: Tensor, c: Tensor) -> tuple[Tensor, Tensor, Ten
 
 def _weights(loss: GANLoss, logits: Tensor, real: bool, batch: Batch) -> Tensor:
     """How much each sample counts in D's loss, which is the derivative of the loss's own reduction."""
+    # Above 0, where a hinge or a square would hide that a sample counts.
+    inputs = [1 + loss.d_penalty(logits if real else -logits), logits.clone()]
     with torch.enable_grad():
-        losses = torch.zeros_like(logits, requires_grad=True)
-        return torch.autograd.grad(loss.reduce_d_loss(losses, logits, real, batch), losses)[0].sum(1)
+        losses, logits = (each.requires_grad_() for each in inputs)
+        slopes = torch.autograd.grad(
+            loss.reduce_d_loss(losses, logits, real, batch), inputs, materialize_grads=True
+        )
+    return torch.cat(slopes, 1).abs().sum(1)
 
 
 def _dimmed(images: Tensor, least: float) -> np.ndarray:

@@ -13,10 +13,10 @@ import numpy as np
 from PIL import Image
 
 from dnnlib import UserError
-from training import history
-from training.config import OPTIONS_FILE
 from training.report.exhibits import Exhibit, Strip, cut
-from training.run_files import kimg_of
+from training.run import history
+from training.run.run_files import kimg_of
+from training.settings.config import OPTIONS_FILE
 
 MOST_RUNS = 30
 MOST_MOMENTS = 8

@@ -1,0 +1,148 @@
+"""Projection into W, as in Appendix D of Karras et al. (CVPR 2020), and what `projector.py` does with it."""
+
+import copy
+import math
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dnnlib import UserError, outputs
+from dnnlib.console import progress_bar
+from frugan.inference import files
+from frugan.inference.renderer import Renderer, noise_maps, to_pictures
+from metrics.detectors import DETECTORS
+from metrics.perceptual_path_length import LARGEST_SIZE, SMALLEST_SIZE
+from torch_utils.abilities import require
+from torch_utils.pictures import save_picture
+from training.data import depth, images
+from training.data.faults import explain
+from training.data.transforms import center_crop
+from training.models.opening import open_model
+
+W_SAMPLES, W_SEED = 10_000, 123
+LEARNING_RATE = 0.1
+WARM_UP, COOL_DOWN = 0.05, 0.25  # Shares of the search.
+JITTER, JITTER_END = 0.05, 0.75  # In units of W's spread; it fades out over this share of the search.
+NOISE_PENALTY = 1e5
+VIDEO_FPS = 10
+RESULTS: dict[str, outputs.Kind] = {
+    "proj.png": "sheet",
+    "target.png": "sheet",
+    "projected_w.npz": "codes",
+    "proj.mp4": "video",
+}
+
+
+def project_file(
+    network: str, outdir: Path, target: Path, num_steps: int, seed: int, save_video: bool, **rendering: Any
+) -> None:
+    if target.resolve() in [(outdir / name).resolve() for name in ("target.png", "proj.png")]:
+        raise UserError(f"the results would replace the target, {target}; choose another --outdir")
+    for name, kind in RESULTS.items():
+        if save_video or kind != "video":
+            outputs.claim(outdir / name, kind)
+    networks = open_model(network, ["G_ema"])
+    require(networks.G_ema, "w_space", "projection")
+    renderer = Renderer(networks, **rendering)
+    G = renderer.G
+    if G.img_resolution < SMALLEST_SIZE or G.img_channels not in images.MODE_OF_CHANNELS:
+        raise UserError(f"projection needs a grey or RGB model of at least {SMALLEST_SIZE} pixels")
+    picture = read_target(
+        target, G.img_resolution, G.img_channels, (networks.training_set_kwargs or {}).get("value_range")
+    )
+    lpips = DETECTORS["lpips"].load().to(renderer.device)
+    files.make_folder(outdir)
+
+    torch.manual_seed(seed)
+    wanted = torch.from_numpy(picture).to(renderer.device).permute(2, 0, 1)[None] / 127.5 - 1
+    history = project(G, renderer.label, wanted, lpips, num_steps)
+    ws = history[:, None].expand(-1, G.num_ws, -1)
+
+    save_picture(outdir / "proj.png", to_pictures(renderer.images(ws[-1:]))[0])
+    save_picture(outdir / "target.png", picture)
+    with outputs.replacing(outdir / "projected_w.npz", "codes") as partial, partial.open("w+b") as file:
+        np.savez(file, w=ws[-1:].cpu().numpy())
+        with zipfile.ZipFile(file, "a") as archive:
+            archive.comment = bytes(outputs.Mark("codes"))
+    if save_video:
+        frames = (np.hstack([picture, step]) for step in renderer.pictures(ws, num_steps, "Video"))
+        files.save_video(outdir / "proj.mp4", frames, VIDEO_FPS)
+    print(f"Wrote proj.png, target.png, projected_w.npz{', proj.mp4' * save_video} to {outdir}")
+
+
+def read_target(
+    path: Path, size: int, channels: int, value_range: depth.ValueRange | None = None
+) -> np.ndarray:
+    """uint8 [size, size, channels], prepared as training images are."""
+    try:
+        with path.open("rb") as file:
+            if depth.is_deep(image := images.open_image(file)) and value_range in (None, "full"):
+                value_range = depth.range_of_set([depth.levels_of(image)])
+            image = center_crop(
+                images.decode(images.open_image(file), channels, value_range or "full"), (size, size)
+            )
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise UserError(f"cannot read the target {path}: {explain(error)}") from error
+    return np.array(image).reshape(size, size, channels)
+
+
+def project(G: Any, label: Tensor, target: Tensor, distance: Callable[..., Tensor], steps: int) -> Tensor:
+    """w after each step, [steps, w_dim]. `target` is [1, C, H, W] in [-1, 1].
+
+    The noise maps are searched too, so that w need not explain fine grain, and are then discarded.
+    """
+    G = copy.deepcopy(G)
+    w, spread = w_statistics(G, label)
+    noises = noise_maps(G)
+    for noise in noises:
+        noise.normal_().requires_grad_()
+    optimizer = torch.optim.Adam([w.requires_grad_(), *noises])
+    shrink = max(G.img_resolution // LARGEST_SIZE, 1)
+    target = F.avg_pool2d(target, shrink)
+    history = w.new_empty(steps, len(w))
+    with progress_bar("Projecting", steps, "step") as bar:
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"], jitter = schedule(step / steps)
+            ws = (w + torch.randn_like(w) * (spread * jitter)).expand(1, G.num_ws, -1)
+            image = G.synthesis(ws, noise_mode="const")
+            mismatch = distance(F.avg_pool2d(image, shrink), target).sum()
+            optimizer.zero_grad()
+            (mismatch + NOISE_PENALTY * sum(map(autocorrelation, noises))).backward()
+            optimizer.step()
+            with torch.no_grad():
+                history[step] = w
+                for noise in noises:
+                    deviation, mean = torch.std_mean(noise, correction=0)
+                    noise.sub_(mean).div_(deviation)
+            if bar.update():
+                bar.set_postfix(distance=mismatch.item())
+    print(f"Distance to the target after {steps} steps: {mismatch.item():.4g}")
+    return history
+
+
+def w_statistics(G: Any, label: Tensor) -> tuple[Tensor, float]:
+    """The mean of W, and the root mean square distance from it."""
+    z = torch.from_numpy(np.random.RandomState(W_SEED).randn(W_SAMPLES, G.z_dim)).float().to(label.device)
+    w = torch.cat([G.mapping(part, label.expand(len(part), -1))[:, 0].clone() for part in z.split(1000)])
+    return w.mean(0), math.sqrt(w.var(0, correction=0).sum())
+
+
+def schedule(progress: float) -> tuple[float, float]:
+    """The learning rate and the jitter on w, a share `progress` into the search."""
+    cooling = math.sin(min((1 - progress) / COOL_DOWN, 1) * math.pi / 2) ** 2
+    fading = max(1 - progress / JITTER_END, 0) ** 2
+    return LEARNING_RATE * min(progress / WARM_UP, 1) * cooling, JITTER * fading
+
+
+def autocorrelation(noise: Tensor) -> Tensor:
+    """Squared correlation between neighbours, summed over scales down to 8×8: near 0 for white noise."""
+    pyramid = [noise[None]]
+    while pyramid[-1].shape[1] > 8:
+        pyramid.append(F.avg_pool2d(pyramid[-1], 2))
+    return torch.stack([(x * x.roll(1, axis)).mean() for x in pyramid for axis in (1, 2)]).square().sum()

@@ -1,0 +1,1 @@
+"""Model files: writing and keeping snapshots, NVIDIA's pickles, opening any of them, and fine-tuning."""

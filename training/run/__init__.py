@@ -1,0 +1,1 @@
+"""A run's folder: its files' names, its states and logs, and stopping."""

@@ -1,0 +1,1 @@
+"""One iteration: the trainer, its phases, and their compilation."""

@@ -1,0 +1,74 @@
+"""Try the user's own pipes and losses once, before the run exists, for faults that would pass unnoticed."""
+
+import pickle
+import random
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+import torch
+
+from dnnlib import UserError
+from frugan_core.pipe import Compose, Pipe
+from training.settings import own_code
+from training.step.acceleration import trial
+from training.step.trainer import Trainer
+
+PLAIN = (bool, int, float, str, type(None))
+
+
+def check_own_code(trainer: Trainer) -> None:
+    """Call after `trainer.begin`, on all ranks. It leaves no trace."""
+    names, loss = list(trainer.experiment.own_sources), trainer.loss
+    pipes = [pipe for pipe in loss.modules() if isinstance(pipe, Pipe) and not isinstance(pipe, Compose)]
+    idle = {pipe for pipe in pipes if type(pipe).with_timestep is Pipe.with_timestep}
+
+    def watch(pipe: Pipe, inputs: tuple[torch.Tensor], output: Any) -> None:
+        idle.discard(pipe)
+        if not isinstance(output, torch.Tensor) or output.shape != inputs[0].shape:
+            raise UserError(f"{type(pipe).__name__} must return a tensor of its input's shape")
+        if inputs[0].requires_grad and not output.requires_grad:
+            raise UserError(f"{type(pipe).__name__} passes no gradient back, so G could not learn")
+
+    before, steps = _python_state(trainer), int(loss.controller.iterations)
+    with own_code.blaming(names), ExitStack() as stack:
+        for pipe in pipes:
+            stack.enter_context(pipe.register_forward_hook(watch))
+        stack.enter_context(trial(trainer, optimising=False))
+        if int(loss.controller.iterations) == steps:
+            raise UserError("your after_step must call super().after_step(progress), which moves p")
+        loss.controller.observations.zero_()
+        for phase in trainer.phases:
+            phase.mean_gradient()
+        if not loss.controller.observations:
+            raise UserError(
+                "D's loss bypasses the overfitting controller and QADDRS. Let your d_objective or d_main "
+                "call super(), or override d_penalty or reduce_d_loss instead"
+            )
+        trainer.status()
+        after = _python_state(trainer)
+    if idle:
+        raise UserError(f"{type(idle.pop()).__name__} is never called; has this D any features?")
+    if changed := [name for name in after if before.get(name) != after[name]]:
+        raise UserError(
+            f"your code changes {changed[0]}, which a compiled step would freeze and a resume would lose. "
+            "Draw with torch, keep state in register_buffer, and update it in place, as with copy_ or add_"
+        )
+
+
+def _python_state(trainer: Trainer) -> dict[str, Any]:
+    """What the training state does not hold."""
+    state: dict[str, Any] = {
+        "the state of Python's random": random.getstate(),
+        "the state of NumPy's random": pickle.dumps(np.random.get_state()),
+    }
+    for module in trainer.loss.modules():
+        attributes = vars(module) | module._buffers
+        for name, value in attributes.items():
+            key = f"{type(module).__name__}.{name}"
+            if isinstance(value, PLAIN):
+                state[key] = [*state.get(key, ()), repr(value)]
+            elif isinstance(value, torch.Tensor):  # Outside the buffers, not even a change in place is saved.
+                saved = name in module._buffers
+                state[key] = [*state.get(key, ()), (id(value), saved or value._version)]
+    return state

@@ -1,0 +1,173 @@
+"""Everything that training changes, and one iteration of it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from frugan_core.loss import Batch, Learner
+from frugan_core.ranks import rank, world_size
+from torch_utils import distributed
+from torch_utils.averaging import follow
+from torch_utils.precision import best_precision, set_precision
+from torch_utils.training_stats import Collector
+from training.families import FAMILIES
+from training.settings.config import Config
+from training.step.assembly import build_loss
+from training.step.optimisers import build_optimiser, follow_schedule
+from training.step.phases import PhaseGradient, PhaseStep
+
+#: Buffers that each rank updates from its own samples. Averaging them keeps the replicas identical.
+RUNNING_AVERAGES = ("w_avg", "running_mean", "running_var")
+
+
+class Trainer:
+    """`draw_labels(count)` gives labels for the fakes, using torch's global stream."""
+
+    def __init__(
+        self,
+        config: Config,
+        networks: Mapping[str, nn.Module],
+        device: torch.device,
+        draw_labels: Callable[[int], Tensor] | None = None,
+    ) -> None:
+        self.experiment, self.execution, self.device = config.experiment, config.execution, device
+        self.family, self.iteration = FAMILIES[self.experiment.family], 0
+        self.stats = Collector()
+        self.loss = build_loss(self.experiment, networks["G"], networks["D"])
+        self.loss.train().requires_grad_(False).to(device)
+        self.G_ema: Any = networks["G_ema"].eval().requires_grad_(False).to(device)
+        asked = self.execution.precision
+        self.precision = best_precision(device, self.loss) if asked == "auto" else asked
+        set_precision(self.loss, self.precision)
+        set_precision(self.G_ema, self.precision)
+
+        self._draw_labels = draw_labels
+        self._seed = int(np.random.SeedSequence(self.experiment.random_seed).generate_state(1)[0])
+        self._averaged = [b for name, b in self.loss.named_buffers() if name.endswith(RUNNING_AVERAGES)]
+        self.inputs, rounds = self._allocate_inputs()
+        phases = self.loss.phases()
+        self._learners = dict.fromkeys(learner for phase in phases for learner in phase.learners)
+        self.optimizers = {learner.name: self._optimiser(learner) for learner in self._learners}
+        self.phases = [
+            PhaseStep(
+                PhaseGradient(self.loss, phase),
+                rounds,
+                [self.optimizers[learner.name] for learner in phase.learners],
+                self.stats,
+            )
+            for phase in phases
+        ]
+
+    @property
+    def images_shown(self) -> int:
+        return self.iteration * self.experiment.batch_size
+
+    @property
+    def finished(self) -> bool:
+        return self.images_shown >= self.execution.total_images
+
+    @property
+    def networks(self) -> dict[str, nn.Module]:
+        return {"G": self.loss.G, "D": self.loss.D, "G_ema": self.G_ema}
+
+    def step(self, images: Tensor, labels: Tensor) -> None:
+        """One iteration on this rank's share of the batch: uint8 images, and labels."""
+        self.begin(images, labels)
+        for learner in self._learners:
+            recipe = self.family.optimisers[learner.network]
+            follow_schedule(self.optimizers[learner.name], recipe, self.images_shown / 1000)
+        for phase in self.phases:
+            if self.iteration % phase.interval == 0:
+                self._draw_latents()
+                phase.timed_run()
+        self._average_running_statistics()
+        follow(self.G_ema, self.loss.G, self._ema_decay())
+        self.iteration += 1
+        progress = min(self.images_shown / self.execution.total_images, 1.0)
+        self.loss.after_step(torch.full((), progress, device=self.device))
+
+    def begin(self, images: Tensor, labels: Tensor) -> None:
+        self.reseed()
+        self.inputs.real.copy_(images).div_(127.5).sub_(1)
+        self.inputs.real_c.copy_(labels)
+
+    def reseed(self) -> None:
+        """Every iteration and rank has its own stream, so there is no random state to save or disturb."""
+        seed = (self._seed + self.iteration * world_size() + rank()) % 2**32
+        torch.default_generator.manual_seed(seed)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live tensors that, with `iteration`, decide everything that follows."""
+        tensors = self.loss.state_dict(prefix="loss.") | self.G_ema.state_dict(prefix="G_ema.")
+        for owner, optimizer in self.optimizers.items():
+            for name, parameter in self.loss.get_submodule(owner).named_parameters():
+                for key, value in optimizer.state[parameter].items():
+                    tensors[f"adam.{owner}.{name}.{key}"] = value
+        return tensors
+
+    def load_tensors(self, saved: Mapping[str, Tensor]) -> None:
+        """In place, since compiled phases and graphs hold on to the live tensors."""
+        for name, tensor in self.tensors().items():
+            tensor.copy_(saved[name])
+
+    @contextmanager
+    def rehearsal(self, optimising: bool = True) -> Iterator[None]:
+        """Whatever phases run inside leave no trace, and all start from the same latents and stream.
+
+        Unless `optimising`, the optimisers and the EMA must not move, which spares copying them.
+        """
+        live = self.tensors() if optimising else self.loss.state_dict()
+        saved = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
+        self.reseed()
+        self._draw_latents()
+        try:
+            yield
+        finally:
+            for name, tensor in live.items():
+                tensor.copy_(saved[name])
+            self.stats.discard_pending()
+
+    def status(self) -> dict[str, float]:
+        status = {name: float(value) for name, value in self.loss.all_status().items()}
+        augment = status["Progress/overfit_p"] if self.experiment.adaptive else 0.0
+        return {"Progress/augment": augment} | status
+
+    def _allocate_inputs(self) -> tuple[Batch, list[Batch]]:
+        """The buffers that every phase reads, and a view of them for each accumulation round."""
+        G, per_round = self.loss.G, self.execution.batch_gpu
+        share = self.experiment.batch_size // world_size()
+        shapes = [(G.img_channels, G.img_resolution, G.img_resolution), (G.c_dim,), (G.z_dim,), (G.c_dim,)]
+        buffers = [torch.zeros(share, *shape, device=self.device) for shape in shapes]
+        indices = [torch.full((), index, device=self.device) for index in range(share // per_round)]
+        views = zip(*(buffer.split(per_round) for buffer in buffers), indices, strict=True)
+        return Batch._make([*buffers, indices[0]]), [Batch._make(view) for view in views]
+
+    def _optimiser(self, learner: Learner) -> torch.optim.Optimizer:
+        lr = self.experiment.G_lr if learner.network == "G" else self.experiment.D_lr
+        module, recipe = self.loss.get_submodule(learner.name), self.family.optimisers[learner.network]
+        return build_optimiser(recipe, module, lr, learner.lazy_interval, self.device)
+
+    def _draw_latents(self) -> None:
+        self.inputs.z.normal_()
+        if self.loss.G.c_dim and self._draw_labels:
+            labels = self._draw_labels(len(self.inputs.z))
+            self.inputs.fake_c.copy_(
+                labels.pin_memory() if self.inputs.z.is_cuda else labels, non_blocking=True
+            )
+
+    def _average_running_statistics(self) -> None:
+        if world_size() > 1 and self._averaged:
+            mean = distributed.mean_(torch.cat(self._averaged))
+            torch._foreach_copy_(self._averaged, mean.split([len(buffer) for buffer in self._averaged]))
+
+    def _ema_decay(self) -> float:
+        half_life = 1000 * self.experiment.ema_kimg
+        if self.experiment.ema_rampup is not None:
+            half_life = min(half_life, self.experiment.ema_rampup * self.images_shown)
+        return 0.5 ** (self.experiment.batch_size / half_life) if half_life else 0.0
