@@ -155,7 +155,7 @@ def test_what_fastgan_cannot_do_is_refused(tmp_path):
         ("projector", out, f"--target={path}"),
         ("export", f"--out={tmp_path / 'out' / 'a.pkl'}"),
     ):
-        assert "W space" in refusal(*command, model)
+        assert "StyleGAN2" in refusal(*command, model)
     assert "needs a generator with noise inputs" in refusal(
         "generate", model, out, "--seeds=0", "--noise-mode=none"
     )

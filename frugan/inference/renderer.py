@@ -10,16 +10,14 @@ from torch import Tensor
 
 from dnnlib import EasyDict, UserError
 from dnnlib.console import progress_bar
-from frugan.inference.cpu_synthesis import PreparedSynthesis
 from frugan.inference.labels import NO_LABEL, choose_label
 from torch_utils.abilities import can, require
 from torch_utils.launch import pick_device
 from torch_utils.pictures import quantise
 from torch_utils.precision import best_precision, set_precision
 
-# Pixels in a default batch. A CPU is fastest while feature maps stay in its cache, which
-# `PreparedSynthesis` sees to by itself.
-BATCH_PIXELS = {"cpu": 2**15, "cuda": 2**21, "prepared": 2**23}
+# Pixels in a default batch. A CPU is fastest while feature maps stay in its cache.
+BATCH_PIXELS = {"cpu": 2**15, "cuda": 2**21}
 MAX_DEFAULT_BATCH = 64
 
 
@@ -90,10 +88,8 @@ class Renderer:
             torch.backends.cudnn.allow_tf32 = False  # On by default, and no more exact than float16.
         set_precision(G, precision)
         self.synthesis: Any = G.synthesis if can(G, "w_space") else None
-        route = self.device.type
-        if can(G, "nvidia_layout") and (route, precision) == ("cpu", "fp32"):
-            self.synthesis, route = PreparedSynthesis(G.synthesis), "prepared"
-        self.batch = batch or min(max(BATCH_PIXELS[route] // G.img_resolution**2, 1), MAX_DEFAULT_BATCH)
+        fitting = BATCH_PIXELS[self.device.type] // G.img_resolution**2
+        self.batch = batch or min(max(fitting, 1), MAX_DEFAULT_BATCH)
 
     def labels(self, count: int) -> Tensor:
         return self.label.expand(count, -1)

@@ -14,11 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from torch_utils.ops.toom_cook import minimal_filtering
-
 ROWS = 8  # The relative error is then 3e-6.
 SPAN = ROWS + 2
-A, B, G = minimal_filtering(ROWS)
+POINTS = (0, 1, -1, 0.4, -0.4, 2.5, -2.5, 0.75, -4 / 3)  # Besides infinity. These round little.
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    return np.vstack([np.vander(POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+# Toom-Cook's polynomial product (evaluate, multiply, interpolate), transposed.
+A, B, G = _evaluation(ROWS).T, np.linalg.inv(_evaluation(SPAN)).T, _evaluation(3)
 
 
 def conv(x: Tensor, w: Tensor) -> Tensor:
