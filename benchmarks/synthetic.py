@@ -1,7 +1,9 @@
 """Trainers built from `train.py`'s flags, and random batches for them. Benchmarks and tests share these."""
 
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,26 +13,47 @@ from training.settings.options import resolve_execution, resolve_experiment
 from training.step.assembly import build_networks
 from training.step.trainer import Trainer
 
+SET_SIZE = 100
+
 
 def config_for(
     resolution: int, channels: int = 3, label_dim: int = 0, ranks: int = 1, **flags: Any
 ) -> Config:
-    flags = {"data": "unused", "metrics": []} | {
+    flags = {"data": "unused", "metrics": [], "kimg": 25000} | {
         name: value for name, value in flags.items() if value is not None
     }
     execution = resolve_execution(flags, resolution, ranks)
-    facts = DataFacts("synthetic", {}, "", 100, resolution, channels, label_dim)
+    facts = DataFacts("synthetic", {}, "", SET_SIZE, resolution, channels, label_dim)
     return Config(resolve_experiment(flags, facts, execution), execution, flags)
 
 
 def build_trainer(config: Config, device: str) -> Trainer:
-    """Projected GAN's features stay random, which changes no timing."""
+    """Feature networks stay random and nothing is fitted to the data, which changes no timing."""
     classes = config.experiment.G_kwargs["c_dim"]
 
     def draw_labels(count: int) -> Tensor:
         return torch.eye(classes)[torch.randint(classes, (count,))]
 
-    return Trainer(config, build_networks(config.experiment), torch.device(device), draw_labels)
+    trainer = Trainer(config, build_networks(config.experiment), torch.device(device), draw_labels)
+    trainer.attach(_Noise(tuple(trainer.inputs.real.shape[1:]), classes))
+    return trainer
+
+
+@dataclass
+class _Noise:
+    """Stands in for a training set."""
+
+    shape: tuple[int, ...]
+    classes: int
+
+    def __len__(self) -> int:
+        return SET_SIZE
+
+    def images(self, indices: np.ndarray) -> np.ndarray:
+        return np.random.default_rng(0).integers(256, size=(len(indices), *self.shape), dtype=np.uint8)
+
+    def labels(self, indices: np.ndarray) -> np.ndarray:
+        return (indices[:, None] % max(self.classes, 1) == np.arange(self.classes)).astype(np.float32)
 
 
 def random_batch(trainer: Trainer, seed: int = 0) -> tuple[Tensor, Tensor]:

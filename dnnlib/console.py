@@ -57,6 +57,8 @@ def format_time(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     days, hour = divmod(hours, 24)
+    if days >= 730:
+        return f"{days / 365.25:,.1f} years"
     if days:
         return f"{days}d {hour:02}h {minute:02}m"
     if hours:

@@ -49,6 +49,10 @@ def called_from_python() -> Iterator[None]:
 
 def train_command(**flags: str | float) -> str:
     if _from_python.get():
-        return f"frugan.train({', '.join(f'{name}={value!r}' for name, value in flags.items())})"
+        # A class of a script or a notebook can only be given as itself.
+        values = {
+            name: "<as before>" if "__main__:" in str(value) else repr(value) for name, value in flags.items()
+        }
+        return f"frugan.train({', '.join(f'{name}={value}' for name, value in values.items())})"
     spelled = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
     return shlex.join([*words("train"), *spelled])

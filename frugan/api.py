@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from dnnlib import UserError, cli, program
+from dnnlib.outputs import OPTIONS_FILE
 from dnnlib.paths import set_torch_defaults
 from frugan.inference.score_flags import score_options
 from training.command import carry_out
@@ -29,6 +30,10 @@ class Run:
     """A run folder, finished or not. It serves wherever a path does."""
 
     path: Path
+
+    def __post_init__(self) -> None:
+        if not (Path(self.path) / OPTIONS_FILE).is_file():
+            raise UserError(f"{self.path} is no run folder: it has no {OPTIONS_FILE}")
 
     def __fspath__(self) -> str:
         return os.fspath(self.path)

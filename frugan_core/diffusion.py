@@ -43,10 +43,10 @@ class ForwardDiffusion:
         log_alpha_bar = self.log_alpha_bars(steps)[t].view(*t.shape, *[1] * (x.ndim - 2))
         signal = torch.exp(log_alpha_bar / 2)
         noise = self.sigma * torch.sqrt(-torch.expm1(log_alpha_bar))
-        return (signal * x + noise * _normal_like(x)).to(x.dtype)
+        return (signal * x + noise * normal_like(x)).to(x.dtype)
 
 
-def _normal_like(x: Tensor) -> Tensor:
+def normal_like(x: Tensor) -> Tensor:
     """Drawn contiguously, which is several times faster on a CPU, and then viewed in x's memory order."""
     order = sorted(range(x.ndim), key=lambda dim: -x.stride()[dim])
     noise = torch.randn([x.shape[dim] for dim in order], device=x.device)

@@ -1,8 +1,10 @@
 """The adversarial game that every family plays, and how a loss describes itself to the step."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -29,18 +31,35 @@ class Learner:
     """A submodule of the loss that has an optimiser of its own."""
 
     name: str
-    network: str  # "G" or "D": whose optimiser and learning rate it takes.
+    network: str  # "G" or "D": whose loss, learning rate and optimiser it takes.
     lazy_interval: int | None = None  # Adam is scaled as if one extra step came this often.
+    optimiser: str | None = None  # Another of the family's than the network's own.
 
 
 @dataclass(frozen=True)
 class Phase:
-    """One optimiser step. `objective` has static shapes, reads nothing on the host, and returns a mean."""
+    """One optimiser step. `objective` has static shapes, reads nothing on the host, and returns a mean.
+
+    A phase that trains both networks returns a mean for each, under "G" and "D".
+    """
 
     name: str
-    objective: Callable[[Batch], Objective]
+    objective: Callable[[Batch], tuple[Tensor | Mapping[str, Tensor], Report]]
     learners: tuple[Learner, ...]
     interval: int = 1  # It runs on every such iteration, with its loss multiplied by this.
+    start: int = 0  # The first iteration in which it may run,
+    stop: int = sys.maxsize  # and the first in which it no longer does.
+
+    def runs(self, first: int, end: int) -> int:
+        """How often it does in iterations `first` to `end` - 1."""
+        first = max(first, self.start)
+        return len(range(first + -first % self.interval, min(end, self.stop), self.interval))
+
+
+class TrainingSet(Protocol):
+    def __len__(self) -> int: ...
+    def images(self, indices: Any) -> Any: ...  # NumPy uint8 [n, C, H, W]
+    def labels(self, indices: Any) -> Any: ...  # NumPy float32 [n, c_dim]
 
 
 class GANLoss(nn.Module):
@@ -63,6 +82,12 @@ class GANLoss(nn.Module):
 
     def phases(self) -> list[Phase]:
         raise NotImplementedError
+
+    def study(self, data: TrainingSet) -> None:
+        """Once, before a new run's first step, on rank 0. What it writes into the state reaches all ranks."""
+
+    def attach(self, data: TrainingSet) -> None:
+        """At every start, on every rank, once the state is whole: for what follows from it and the data."""
 
     def generate(self, z: Tensor, c: Tensor) -> Tensor:
         return self.G(z, c)
@@ -112,8 +137,15 @@ class GANLoss(nn.Module):
     def after_step(self, progress: Tensor) -> None:
         """Once per iteration, after all phases. `progress` is the share of the run that is done."""
         self.controller.step()
+        for pipe in self._followers:
+            pipe.p.copy_(self.controller.p)
         self.pixel_pipe.adapt(self.controller.p, progress)
         self.feature_pipe.adapt(self.controller.p, progress)
+
+    @cached_property
+    def _followers(self) -> list[Pipe]:
+        """Wherever they are: a pipe or a loss may hold pipes of its own."""
+        return [module for module in self.modules() if isinstance(module, Pipe) and module.follows_p]
 
     def status(self) -> dict[str, Tensor]:
         """Scalars for the log and the report, by name. Each class returns only its own."""
@@ -128,10 +160,18 @@ class GANLoss(nn.Module):
 def combine(parts: Sequence[tuple[type[GANLoss], Mapping[str, Any]]]) -> GANLoss:
     """One loss that inherits from each class, the first foremost. Each constructor gets its own arguments."""
 
+    owners: dict[str, tuple[type, Any]] = {}  # Who set each attribute, and to what.
+
     def bound(base: Any, arguments: Mapping[str, Any]) -> type:
         class Bound(base):
             def __init__(self) -> None:
                 super().__init__(**arguments)
+                for name, value in (vars(self) | self._buffers | self._parameters | self._modules).items():
+                    owner, before = owners.setdefault(name, (base, value))
+                    if value is not before and owner is not parts[-1][0]:  # The family's are there to change.
+                        raise ValueError(
+                            f"{owner.__name__} and {base.__name__} both set self.{name}; rename one"
+                        )
 
         return Bound
 

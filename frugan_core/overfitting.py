@@ -46,7 +46,7 @@ class OverfittingController(nn.Module):
 
     def step(self) -> None:
         self.iterations += 1
-        due = self.iterations % INTERVAL == 0
+        due = (self.iterations % INTERVAL == 0) & (self.observations > 0)  # D may not have begun yet.
         self.eta.copy_(torch.where(due, self.sign_sum / self.observations, self.eta))
         self.p.add_(due * torch.sign(self.eta - self.target), alpha=self.step_size).clamp_(0, 1)
         self.sign_sum *= ~due

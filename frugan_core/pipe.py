@@ -62,8 +62,6 @@ class Compose(Pipe):
 
     def adapt(self, overfit_p: Tensor, progress: Tensor) -> None:
         for pipe in self.pipes:
-            if pipe.follows_p:
-                pipe.p.copy_(overfit_p)
             pipe.adapt(overfit_p, progress)
 
     def status(self) -> dict[str, Tensor]:

@@ -62,16 +62,16 @@ def test_it_trains_draws_and_scores_what_the_scripts_do(tmp_path, monkeypatch, c
 
 def test_a_class_without_a_file_trains_and_is_noticed_to_change():
     class Half(frugan.Pipe):
-        factor = 0.5
-
         def forward(self, x):
-            return x * self.factor
+            return x * factor
+
+    factor = 0.5
 
     result = frugan.train(aug=Half, kimg=0.004, **TINY)
     assert frugan.train(resume=result, aug=Half, kimg=0.008).summary["kimg"] == 0.008
     with pytest.raises(frugan.UserError, match="cannot import"):
         frugan.train(aug=Half, gpus=2, **TINY)
-    Half.factor = 0.25
+    factor = 0.25
     with pytest.raises(frugan.UserError, match="Half changed"):
         frugan.train(resume=result, aug=Half, kimg=0.012)
 

@@ -1,5 +1,6 @@
 """Pipes and losses from the user's own files."""
 
+import importlib
 import json
 import shlex
 import shutil
@@ -15,6 +16,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+import frugan
 from benchmarks.synthetic import random_batch
 from tests.builders import PROJECTED, phase_named, set_p, trainer_for
 from tests.helpers import ROOT, invoke, refusal, relative_error, run
@@ -76,7 +78,7 @@ def mine(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
     (tmp_path / "mine.py").write_text(MINE)
     yield tmp_path / "mine.py"
-    for name in ("mine", "helper", "trap"):
+    for name in ("mine", "helper", "helper.ops", "trap"):
         sys.modules.pop(name, None)
 
 
@@ -160,23 +162,26 @@ def test_a_run_continues_after_an_edit_only_if_it_cannot_matter(mine):
     flags = [*SHORT, "--aug=mine:Dim", "--run-dir=run"]
     invoke("train", *flags, "--kimg=0.004")
     edit(mine, "class Dim(frugan.Pipe):", 'class Dim(frugan.Pipe):  # A comment.\n    """And more."""')
-    edit(mine, "losses.square()", "losses.abs()")
+    edit(mine, "losses.square()", "F.relu(losses) * WEIGHT")
+    edit(mine, "import torch\n", "import torch, math\nimport torch.nn.functional as F\nWEIGHT = 2\n")
     invoke("train", *flags, "--kimg=0.008")
     edit(mine, "0.5 * self.p", "0.6 * self.p")
     assert "mine:Dim changed" in refusal("train", *flags, "--kimg=0.012")
 
 
 def test_a_cell_is_stale_once_its_source_or_an_import_of_it_changes(tmp_path, mine):
-    (tmp_path / "helper.py").write_text("STRENGTH = 0.5")
-    edit(mine, "import random", "from helper import STRENGTH")
-    edit(mine, "0.5 * self.p)", "STRENGTH)")
+    (tmp_path / "helper").mkdir()
+    (tmp_path / "helper/ops.py").touch()
+    (tmp_path / "helper/__init__.py").write_text("STRENGTH = 0.5")
+    edit(mine, "import random", "import helper.ops")
+    edit(mine, "0.5 * self.p)", "helper.STRENGTH)")
     shutil.copy(demo.pictures(), "faces.zip")
     (tmp_path / "t.toml").write_text(f"""
         flags = "{" ".join(STYLEGAN2)} --kimg=0.008 --metrics=none"
         recipes = {{ plain = {{ flags = "" }}, dim = {{ flags = "--aug=mine:Dim,mine:Counting" }} }}
         [tables.t]
         datasets = ["faces"]
-        quantities = {{ kimg = "kimg" }}
+        quantities = {{ kimg = "kimg", total = "Counting/total" }}
         rows = [{{ recipe = "plain" }}, {{ recipe = "dim" }}]
     """)
 
@@ -184,7 +189,7 @@ def test_a_cell_is_stale_once_its_source_or_an_import_of_it_changes(tmp_path, mi
         return invoke("reproduce", "run", "t.toml", "--data-root=.").stdout.split()[0]
 
     assert [to_do(), to_do()] == ["2", "0"]
-    (tmp_path / "helper.py").write_text("STRENGTH = 0.25")
+    (tmp_path / "helper/__init__.py").write_text("STRENGTH = 0.25")
     assert [to_do(), to_do()] == ["1", "0"]
     first, second = (
         safetensors.torch.load_file(states(each)[-1]) for each in tmp_path.glob("reproduced/t/*/dim-*/seed0")
@@ -233,6 +238,24 @@ def test_bad_names(flag, cause, tmp_path):
             "def adapt(self, p, _): self.p = p.clone()\ndef forward(self, x): return x",
             "changes Bad.p",
         ),
+        ("Pipe", "def forward(self, x): return x.round()", "passes no gradient"),
+        ("Pipe", "def forward(self, x): return self.memory", "AttributeError"),
+        ("Pipe", "def forward(self, x): self.p.lerp_(x.mean(), 0.1); return x", "detach"),
+        (
+            "Pipe",
+            "def forward(self, x): vars(self).setdefault('seen', []).append(1); return x",
+            "changes Bad.seen",
+        ),
+        (
+            "GANLoss",
+            "def phases(self): return [frugan.Phase('A', self.g_main, (frugan.Learner('E', 'G'),))]",
+            "`E`",
+        ),
+        (
+            "GANLoss",
+            "def d_objective(s, b, f): super().d_objective(b, f); return s.g_objective(b, f)",
+            "bypasses",
+        ),
         ("GANLoss", "def after_step(self, progress): pass", "super().after_step"),
         ("GANLoss", "def d_objective(self, batch, fake): return self.g_objective(batch, fake)", "bypasses"),
     ],
@@ -240,9 +263,42 @@ def test_bad_names(flag, cause, tmp_path):
 def test_faults_that_would_pass_unnoticed_are_refused_before_the_run(base, body, cause, mine, tmp_path):
     mine.write_text(f"import frugan, random\nclass Bad(frugan.{base}):\n{textwrap.indent(body, '    ')}\n")
     assert cause in refusal(
-        "train", *SHORT, f"--{'aug' if base == 'Pipe' else 'loss'}=mine:Bad", "--kimg=0.004"
+        "train",
+        *SHORT,
+        f"--{'aug' if base == 'Pipe' else 'loss'}=mine:Bad",
+        "--kimg=0.004",
+        "--reject=qaddrs",
     )
     assert not (tmp_path / "training-runs").exists()
+
+
+def test_two_losses_cannot_share_an_attribute(mine):
+    mine.write_text(
+        MINE + "class Other(frugan.GANLoss):\n def __init__(self): super().__init__(); self.weight = 5"
+    )
+    assert "both set self.weight" in refusal("train", *SHORT, "--loss=mine:Heavier,mine:Other")
+
+
+def test_a_pipe_inside_a_pipe_follows_p_and_a_buffer_may_be_infinite(mine):
+    mine.write_text(f"""{MINE}
+class Outer(frugan.Pipe):
+    def __init__(self):
+        super().__init__()
+        self.forward, self.inner = (inner := Dim()).__call__, inner
+        self.register_buffer("lowest", torch.tensor(torch.inf))
+""")
+    set_p(trainer := trainer_for(aug=["mine:Outer"]), 0.5)
+    assert trainer.loss.pixel_pipe(torch.ones(1)) == 0.75
+    invoke("train", *SHORT, "--aug=mine:Outer", "--kimg=0.004")
+
+
+def test_a_module_edited_after_its_import_never_trains_in_its_old_form(mine, tmp_path):
+    sys.path.append(str(tmp_path))
+    old = importlib.import_module("mine").Dim
+    edit(mine, "x * (1 - 0.5 * self.p)", "x * 0.25")
+    with pytest.raises(frugan.UserError, match="edited after Python imported it"):
+        frugan.train(aug=old, kimg=0.004)
+    assert trainer_for(aug=["mine:Dim"]).loss.pixel_pipe(torch.ones(1)) == 0.25
 
 
 def test_a_file_with_an_installed_modules_name_is_refused(mine):

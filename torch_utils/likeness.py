@@ -140,14 +140,15 @@ class Matches:
 
     def verdict(self) -> str:
         copies, total = int(self.is_copy.sum()), len(self.distances)
+        covered = f"The samples cover {self.covered:,} of the {self.num_originals:,} training images."
         if not copies:
-            return f"No copies: none of {total:,} samples is near a training image."
+            return f"No copies: none of {total:,} samples is near a training image. {covered}"
         copied = len((self.indices[self.is_copy] % self.num_originals).unique())
         finding = "A few copies" if copies <= FEW_COPIES * total else "It copies"
         return (
             f"{finding}: {copies:,} of {total:,} samples ({100 * copies / total:.3g}%) "
             f"{'is a near copy' if copies == 1 else 'are near copies'}, "
-            f"of {copied:,} of the {self.num_originals:,} training images."
+            f"of {copied:,} of the {self.num_originals:,} training images. {covered}"
         )
 
 

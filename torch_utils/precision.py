@@ -11,13 +11,17 @@ def is_fp16_safe(network: nn.Module) -> bool:
     return any(getattr(module, "use_fp16", False) for module in network.modules())
 
 
+def has_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def best_precision(device: torch.device, network: nn.Module) -> str:
     """The fastest precision with hardware support."""
-    if device.type == "cuda":
-        if is_fp16_safe(network):
-            return "fp16"
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
-    return "bf16" if torch.cpu._is_avx512_bf16_supported() else "fp32"
+    if device.type == "cuda" and is_fp16_safe(network):
+        return "fp16"
+    return "bf16" if has_bf16(device) else "fp32"
 
 
 def set_precision(network: nn.Module, precision: str) -> None:

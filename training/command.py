@@ -1,11 +1,16 @@
 """What `train.py` and `frugan.train` do. torch is imported late, so that a dry run is instant."""
 
+import time
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
 from dnnlib.paths import set_torch_defaults
-from training.families.family import Source
+from training.data.parallel import default_threads
+from training.families.family import Machine, Source
 from training.settings import options, own_code
 from training.settings.planning import Plan, make_plan
 
@@ -16,7 +21,10 @@ def carry_out(flags: dict[str, Any]) -> Path | None:
     if dry_run and prefetch:
         raise UserError("--dry-run conflicts with --prefetch")
     set_torch_defaults()
-    plan = make_plan(flags, _read_source, verify=not (dry_run or prefetch))
+    began = time.time()
+    plan = replace(
+        make_plan(flags, _read_source, partial(_machine, flags), not (dry_run or prefetch)), began=began
+    )
     _check_own_code(plan)
     if dry_run:
         print(plan.config.to_json())
@@ -28,9 +36,23 @@ def carry_out(flags: dict[str, Any]) -> Path | None:
     from training import startup
 
     if prefetch:
-        startup.prefetch(plan)
+        plans = [plan]
+        if "cfg" in plan.config.chosen and flags["device"] != "cpu":  # This may be a cluster's login node.
+            with suppress(UserError):
+                plans.append(
+                    make_plan(flags, _read_source, lambda: Machine(has_gpu=True, cores=1), verify=False)
+                )
+        startup.prefetch(plans)
         return None
     return startup.start(plan)
+
+
+def _machine(flags: dict[str, Any]) -> Machine:
+    if flags["device"] in ("cpu", "cuda") or (flags["gpus"] or 1) > 1:
+        return Machine(flags["device"] != "cpu", default_threads())
+    import torch
+
+    return Machine(torch.cuda.is_available(), default_threads())
 
 
 def _read_source(location: str) -> Source:

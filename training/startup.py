@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -18,7 +19,7 @@ from training.families import FAMILIES
 from training.loader import BatchLoader
 from training.models import finetune
 from training.recorder import Recorder
-from training.run import checkpoints, disk, run_files
+from training.run import checkpoints, disk, length, run_files
 from training.run.ledger import Ledger
 from training.run.run_folder import RunFolder, create_numbered
 from training.run.scorer import Scorer
@@ -26,7 +27,7 @@ from training.run.stopping import StopRequest, leave_unfinished
 from training.settings import options, training_set
 from training.settings.config import OPTIONS_FILE, Config
 from training.settings.planning import Plan
-from training.step.acceleration import accelerate, tune_backend
+from training.step.acceleration import accelerate, tune_backend, worth_compiling
 from training.step.assembly import build_networks, import_own_code
 from training.step.own_checks import check_own_code
 from training.step.trainer import Trainer
@@ -39,12 +40,14 @@ def start(plan: Plan) -> Path:
     return launch(_run_rank, plan, processes=execution.num_gpus, device=execution.device)
 
 
-def prefetch(plan: Plan) -> None:
+def prefetch(plans: list[Plan]) -> None:
     """A model to fine-tune is in the cache already: planning opened it."""
-    experiment, execution = plan.config.experiment, plan.config.execution
-    paths = evaluator.prefetch(execution.metrics, execution.metrics_kwargs.get("dinov2", "large"))
-    if not experiment.finetune_from:
-        paths += FAMILIES[experiment.family].fetch_pretrained(experiment.D_kwargs, plan.config.flags)
+    paths = []
+    for config in (plan.config for plan in plans):
+        experiment, execution = config.experiment, config.execution
+        paths += evaluator.prefetch(execution.metrics, execution.metrics_kwargs.get("dinov2", "large"))
+        if not experiment.finetune_from:
+            paths += FAMILIES[experiment.family].fetch_pretrained(experiment.D_kwargs, config.flags)
     print(*[f"Ready: {path}" for path in paths], "This run needs no network from here on.", sep="\n")
 
 
@@ -61,7 +64,8 @@ def _run_rank(device: torch.device, plan: Plan) -> Path:
         import_own_code(experiment)
         networks = build_networks(experiment)
         has_state = plan.run_dir is not None and bool(run_files.states(plan.run_dir))
-        notes = [] if distributed.broadcast_object(has_state) else _initialise(config, networks)
+        has_state = distributed.broadcast_object(has_state)
+        notes = [] if has_state else _initialise(config, networks)
         trainer = Trainer(config, networks, device, draw_labels)
         scorer = Scorer(config, dataset, trainer.G_ema, device) if execution.metrics else None
         loader = BatchLoader(
@@ -75,12 +79,12 @@ def _run_rank(device: torch.device, plan: Plan) -> Path:
         )
         with loader:
             if experiment.own_sources:
+                trainer.attach(dataset)
                 trainer.begin(*loader.batch(0))
                 check_own_code(trainer)
             with _open_folder(plan, trainer) as folder:
-                with stop.deferred():
-                    recorder = _settle_in(plan, trainer, folder, scorer, notes)
-                finished = not stop.agreed() and _train(trainer, loader, recorder, stop)
+                recorder = _settle_in(plan, trainer, folder, scorer, notes, stop)
+                finished = not stop.agreed() and _train(plan, trainer, loader, recorder, stop)
                 for line in messages.farewell(plan, trainer, folder, recorder.snapshots.shelf, finished):
                     folder.say(line)
                 # No rank leaves before the state is saved, since a launcher would kill the rest.
@@ -104,30 +108,48 @@ def _initialise(config: Config, networks: dict[str, torch.nn.Module]) -> list[st
 
 
 def _settle_in(
-    plan: Plan, trainer: Trainer, folder: RunFolder, scorer: Scorer | None, notes: list[str]
+    plan: Plan,
+    trainer: Trainer,
+    folder: RunFolder,
+    scorer: Scorer | None,
+    notes: list[str],
+    stop: StopRequest,
 ) -> Recorder:
     """Restore the run's state, or save its first."""
-    restored = checkpoints.restore(trainer, folder)
-    ledger = restored or Ledger()
-    if folder.writer and not trainer.finished:
-        notes = [*notes, disk.require_room(trainer, folder.path)]
-    folder.replace(OPTIONS_FILE, plan.config.to_json())  # First, since it makes the folder a run's.
-    if folder.writer:
-        folder.replace(training_set.FILE, training_set.record(plan.dataset, folder.path))
-    folder.rewind(ledger.log_lengths, trainer.images_shown, ledger.shelf.is_settled)
-    for line in [*messages.introduction(plan, trainer, folder, fresh=restored is None), *notes]:
-        folder.say(line)
-    recorder = Recorder(trainer, plan.dataset, folder, ledger, scorer)
-    if restored is None:
-        recorder.snapshots.write_first_pictures()
-        recorder.save_state()
+    with stop.deferred():
+        restored = checkpoints.restore(trainer, folder)
+        ledger = restored or Ledger()
+        if folder.writer and not trainer.finished:
+            room = disk.require_room(trainer, folder.path)
+            notes = notes if trainer.execution.total_kimg is None else [*notes, room]
+        folder.replace(OPTIONS_FILE, plan.config.to_json())  # First, since it makes the folder a run's.
+        if folder.writer:
+            folder.replace(training_set.FILE, training_set.record(plan.dataset, folder.path))
+        folder.rewind(ledger.log_lengths, trainer.images_shown, ledger.shelf.is_settled)
+        for line in [*messages.introduction(plan, trainer, folder, fresh=restored is None), *notes]:
+            folder.say(line)
+        recorder = Recorder(trainer, plan.dataset, folder, ledger, scorer)
+        if restored is None:
+            trainer.study(plan.dataset)
+            recorder.snapshots.write_first_pictures()
+            recorder.save_state()
     return recorder
 
 
-def _train(trainer: Trainer, loader: BatchLoader, recorder: Recorder, stop: StopRequest) -> bool:
+def _train(plan: Plan, trainer: Trainer, loader: BatchLoader, recorder: Recorder, stop: StopRequest) -> bool:
+    folder = recorder.folder
+    trainer.attach(plan.dataset)
     if not trainer.finished:
         trainer.begin(*loader.batch(trainer.images_shown))
-        accelerate(trainer, recorder.folder.say)
+        if trainer.execution.total_kimg is not None:
+            folder.say(length.forecast(trainer, worth_compiling(trainer)))
+        accelerate(trainer, folder.say)
+    if trainer.execution.total_kimg is None:
+        trainer.execution = length.timed(trainer, recorder.ticks.clock.seconds, plan.began)
+        if folder.writer:
+            room = disk.require_room(trainer, folder.path)
+            folder.replace(OPTIONS_FILE, replace(plan.config, execution=trainer.execution).to_json())
+            folder.say(f"At the speed measured, that is {trainer.execution.total_kimg:g} kimg. {room}")
     try:
         return training_loop(trainer, loader, recorder, stop)
     except checkpoints.Diverged as error:

@@ -32,7 +32,9 @@ class Cell:
 
     @property
     def kimg(self) -> float:
-        return float(self.row.train.get("--kimg") or self.row.preset.kimg)
+        """0 where the length is a time."""
+        timed = self.row.train.get("--minutes") or self.row.preset.minutes
+        return float(self.row.train.get("--kimg") or (0 if timed else self.row.preset.kimg))
 
     @property
     def score_dir(self) -> Path:

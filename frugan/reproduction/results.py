@@ -38,17 +38,27 @@ class Entry:
 
 def entries(selection: Selection) -> list[list[Entry]]:
     """For each row, each data set's quantities in turn."""
-    return [
+    table = [
         [entry for dataset in selection.datasets for entry in _entries(selection, row, dataset)]
         for row in selection.rows
     ]
+    for quantity, key in selection.table.quantities.items():
+        # A row may lack another's own statistic. One that all lack is misspelt.
+        own = [entry for row in table for entry in row if entry.quantity == quantity]
+        if (
+            all(entry.runs for entry in own)
+            and not any(entry.samples for entry in own)
+            and selection.rows == selection.table.rows
+        ):
+            known = selection.results(own[0].row, own[0].dataset)[0]
+            raise UserError(f"{own[0].row.name} has no result {key!r}; it has {', '.join(known)}")
+    return table
 
 
 def _entries(selection: Selection, row: Row, dataset: DataSet) -> list[Entry]:
     runs, found = selection.results(row, dataset), []
     for quantity, key in selection.table.quantities.items():
-        if (lacking := next((values for values in runs if key not in values), None)) is not None:
-            raise UserError(f"{row.name} has no result {key!r}; it has {', '.join(lacking)}")
-        samples = runs[0][key] if len(runs) == 1 else [statistics.fmean(values[key]) for values in runs]
+        having = [values[key] for values in runs if key in values]
+        samples = having[0] if len(having) == 1 else [statistics.fmean(each) for each in having]
         found.append(Entry(row, dataset, quantity, len(runs), samples))
     return found

@@ -81,11 +81,11 @@ class Row:
     @property
     def as_published(self) -> Flags:
         """`train`, and the preset's half-life where `train.py` would ramp it up and the papers do not."""
-        return (
-            self.train
-            if self.preset.always_ramps
-            else {"--ema-kimg": f"{self.preset.ema_kimg:g}"} | self.train
-        )
+        # A recipe trains one model on every machine.
+        fixed: Flags = {} if self.train.keys() & {"--cfg", "--kimg"} else {"--cfg": "auto"}
+        if not self.preset.always_ramps:
+            fixed["--ema-kimg"] = f"{self.preset.ema_kimg:g}"
+        return fixed | self.train
 
 
 @dataclass(frozen=True)
@@ -191,7 +191,7 @@ def _check_flags(flags: Flags, recipe: str) -> None:
         raise ValueError(f"{recipe} has {taken[0]}, which reproduce.py sets for each cell")
     if flags.get("--cfg", "auto") not in by_preset():
         raise ValueError(f"the --cfg of {recipe} is none of {', '.join(by_preset())}")
-    for name, kind in (("--kimg", float), *((name, int) for name in COUNTS)):
+    for name, kind in (("--kimg", float), ("--minutes", float), *((name, int) for name in COUNTS)):
         with suppress(ValueError):
             if 0 < kind(flags.get(name, "1") or "") <= LARGEST:
                 continue

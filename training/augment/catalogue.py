@@ -26,6 +26,7 @@ NOISE_METHODS = ("dani", "diffusion")  # Named alone, they follow the preset's o
 PIPES = dict.fromkeys(ADA_SCHEDULES, "training.augment.ada.AugmentPipe") | {
     "diffaug": "training.augment.diffaug.DiffAugment",
     "diffusion": "training.augment.diffusion.DiffusionPipe",
+    "gauss": "training.augment.gauss.GaussianNoise",
     "dani": "dani.pipe.DANIPipe",
 }
 

@@ -6,9 +6,12 @@ from dnnlib import UserError, get_obj_by_name
 from training.families.family import Family
 from training.families.insgen import InsGen
 from training.families.projected import Projected
+from training.families.quick import Quick
 from training.families.stylegan2 import StyleGAN2
 
-FAMILIES: dict[str, Family[Any]] = {family.name: family for family in (StyleGAN2(), InsGen(), Projected())}
+FAMILIES: dict[str, Family[Any]] = {
+    family.name: family for family in (StyleGAN2(), InsGen(), Projected(), Quick())
+}
 
 
 def by_preset() -> dict[str, Family[Any]]:

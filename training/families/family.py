@@ -8,8 +8,10 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 import click
 
 from dnnlib import UserError
-from dnnlib.flags import Flags, Kwargs
+from dnnlib.flags import Flags, Kwargs, option
 from training.augment.catalogue import NOISE_ON_PIXELS
+
+FEATURES_WEIGHTS = option("--features-weights", str, "A local weights file for the feature network", "FILE")
 
 
 @dataclass(frozen=True)
@@ -17,11 +19,14 @@ class Preset:
     """The defaults of one `--cfg`. A family adds its own fields."""
 
     kimg: float = 25000
+    minutes: float | None = None  # If given, the length is this and not `kimg`.
+    metrics: tuple[str, ...] = ("fid50k_full",)
     tick: float = 4
     snap: int = 50
     batch: int = 32
     batch_gpu: int | None = None  # Samples per pass; None is a rank's whole share.
     lr: float = 0.002
+    d_lr: float | None = None  # If it is not `lr`.
     ema_kimg: float | None = 10  # Half-life; None scales it with the batch.
     always_ramps: bool = False  # Whether the EMA's ramp also bounds a half-life that the user gives.
     aug: tuple[str, ...] = ("ada",)
@@ -48,10 +53,11 @@ class Network(NamedTuple):
 
 @dataclass(frozen=True)
 class Optimiser:
-    """`schedule` maps the kimg shown to a factor on the learning rate."""
+    """`factor` scales the learning rate, and so does `schedule`, as a function of the kimg shown."""
 
     class_name: str = "torch.optim.Adam"
     arguments: Mapping[str, Any] = field(default_factory=lambda: {"betas": (0.0, 0.99)})
+    factor: float = 1
     schedule: Callable[[float], float] | None = None
 
 
@@ -71,6 +77,11 @@ class DataFacts:
     def image_shape(self) -> Kwargs:
         """The arguments that every network takes."""
         return {"c_dim": self.label_dim, "img_resolution": self.resolution, "img_channels": self.channels}
+
+
+class Machine(NamedTuple):
+    has_gpu: bool
+    cores: int
 
 
 class Architecture(NamedTuple):
@@ -120,6 +131,7 @@ class Family(Generic[OwnPreset]):
     noise: ClassVar[Mapping[str, Kwargs]] = {  # The forward process of each noise method.
         "dani": NOISE_ON_PIXELS | {"t_min": 5},
         "diffusion": NOISE_ON_PIXELS | {"t_min": 10},
+        "gauss": {"on_features": False, "sigma": 0.05},
     }
     flags: ClassVar[tuple[click.Option, ...]] = ()
     why_unused: ClassVar[Mapping[str, str]] = {}  # For flags that a user might expect to act.
@@ -132,6 +144,10 @@ class Family(Generic[OwnPreset]):
 
     def preset(self, name: str, resolution: int, ranks: int) -> OwnPreset:
         return self.presets[name]
+
+    def default_resolution(self, machine: Callable[[], Machine]) -> int | None:
+        """The most, where that is not what the data supports. Asking for the machine imports torch."""
+        return None
 
     def architecture(self, request: Request[OwnPreset]) -> Architecture:
         return Architecture(request.data.image_shape, request.data.image_shape)
@@ -157,6 +173,8 @@ class Family(Generic[OwnPreset]):
 
     def adopt(self, source: Source, own: Architecture, given: Mapping[str, Any]) -> Architecture:
         """For fine-tuning: the file's arguments, but for those that follow the data and the flags."""
+        if "features_weights" in given:
+            raise UserError("--features-weights would have no effect: the model file has its feature network")
         for name, key in self.decided_by_file.items():
             if name in given and given[name] != source.architecture.D.get(key):
                 raise UserError(

@@ -17,7 +17,7 @@ class InsGen(StyleGAN2):
     loss = "training.loss.insgen.InsGenLoss"
     presets = PRESETS
     noise: ClassVar = {
-        "dani": StyleGAN2.noise["dani"],
+        **StyleGAN2.noise,
         "diffusion": NOISE_ON_PIXELS | {"t_min": 10, "t_max": 500, "priority": False},
     }
     flags = (

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from dnnlib import UserError
 from dnnlib.flags import COUNT, Kwargs, option
 from training.augment.catalogue import NOISE_METHODS, NOISE_ON_FEATURES
-from training.families.family import Architecture, Family, Network, Preset, Request, Source
+from training.families.family import FEATURES_WEIGHTS, Architecture, Family, Network, Preset, Request, Source
 
 FEATURES = "tf_efficientnet_lite0"
 FEATURES_RESOLUTION = 224
@@ -41,10 +40,12 @@ class Projected(Family[ProjectedPreset]):
     loss = "training.loss.projected.ProjectedLoss"
     presets = PRESETS
     sizes = (32, 1024)
-    noise: ClassVar = dict.fromkeys(NOISE_METHODS, NOISE_ON_FEATURES)
+    noise: ClassVar = dict.fromkeys(NOISE_METHODS, NOISE_ON_FEATURES) | {
+        "gauss": {"on_features": True, "sigma": 0.5}
+    }
     flags = (
         option("--features", str, f"Projected GAN: a timm model [default: {FEATURES}]", "NAME"),
-        option("--features-weights", str, "Projected GAN: a local weights file for that model", "FILE"),
+        FEATURES_WEIGHTS,
         option("--features-res", COUNT, "Projected GAN: enlarge smaller images to this side [default: 224]"),
         option(
             "--d-pos", ("first", "last"), "Projected GAN: noise before channel mixing, or after scale mixing"
@@ -74,7 +75,7 @@ class Projected(Family[ProjectedPreset]):
         D = {
             "features": flag("features", FEATURES),
             "min_resolution": flag("features_res", FEATURES_RESOLUTION),
-            "noise_position": flag("d_pos", "first") if set(request.augs) & set(NOISE_METHODS) else "first",
+            "noise_position": flag("d_pos", "first") if set(request.augs) & set(self.noise) else "first",
         }
         return Architecture(common | {"lite": request.preset.lite}, common | D)
 
@@ -82,8 +83,6 @@ class Projected(Family[ProjectedPreset]):
         return [name for name, preset in self.presets.items() if preset.lite == G_kwargs["lite"]]
 
     def adopt(self, source: Source, own: Architecture, given: Mapping[str, Any]) -> Architecture:
-        if "features_weights" in given:
-            raise UserError("--features-weights would have no effect: the model file has its feature network")
         G, D = super().adopt(source, own, given)
         return Architecture(G, D | {"noise_position": own.D["noise_position"]})
 

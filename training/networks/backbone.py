@@ -53,7 +53,7 @@ class Backbone(nn.Module):
     def load(self, weights: str | Path | None) -> None:
         path = prefetch_features(self.name) if weights is None else Path(weights)
         with torch.random.fork_rng(devices=[]):  # Building a model draws weights, which are thrown away.
-            network = _feature_network(self.name, _read_weights(self.name, path))
+            network = _feature_network(self.name, read_weights(self.name, path))
         shift_statistics(network, _config(self.name).input_size)
         self._freeze(network)
         self.network.load_state_dict(network.state_dict())
@@ -132,7 +132,7 @@ def _feature_network(name: str, state: dict[str, Tensor] | None = None) -> nn.Mo
     return network
 
 
-def _read_weights(name: str, path: Path) -> dict[str, Tensor]:
+def read_weights(name: str, path: Path) -> dict[str, Tensor]:
     """Every tensor of the model, checked: timm itself leaves those of a feature network random if absent."""
     if not path.is_file():
         raise UserError(f"{path}: no such weights file")

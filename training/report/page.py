@@ -96,7 +96,7 @@ def _facts(run: Run) -> dict[str, str]:
     )
     facts = {
         "Data": f"{_last_part(data['path'])}, {data['resolution']} px",
-        "Trained": f"{kimg:g} of {run.options['total_kimg']:g} kimg, in {format_time(seconds)}",
+        "Trained": f"{kimg:g} of {run.options['total_kimg'] or kimg:g} kimg, in {format_time(seconds)}",
         "Flags": " ".join(
             f"{spelling(name)}={_last_part(spelled(value))}"
             for name, value in run.options.get("flags", {}).items()

@@ -24,7 +24,9 @@ class Diverged(UserError):
 def require_finite(trainer: Trainer) -> None:
     """All ranks hold the same weights, so all reach the same verdict."""
     weights = {name: tensor for name, tensor in trainer.tensors().items() if not name.startswith("adam.")}
-    finite = torch.stack([tensor.isfinite().all() for tensor in weights.values()]).tolist()
+    buffers = dict(trainer.loss.named_buffers("loss"))  # A running minimum may start at infinity.
+    checks = (~each.isnan() if name in buffers else each.isfinite() for name, each in weights.items())
+    finite = torch.stack([each.all() for each in checks]).tolist()
     if not all(finite):
         raise Diverged(
             f"training diverged by {trainer.images_shown / 1000:g} kimg: "

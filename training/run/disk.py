@@ -24,7 +24,8 @@ def require_room(trainer: Trainer, folder: Path) -> str:
     execution, G = trainer.execution, trainer.G_ema
     batch = trainer.experiment.batch_size
     tick_images = batch * max(math.ceil(round(execution.kimg_per_tick * 1000) / batch), 1)
-    ticks = math.ceil(max(execution.total_images - trainer.images_shown, 0) / tick_images)
+    left = 1 if execution.total_kimg is None else max(execution.total_images - trainer.images_shown, 0)
+    ticks = math.ceil(left / tick_images)
     count = math.ceil(ticks / execution.snapshot_ticks) + (trainer.iteration == 0)
     snapshot = _file_size(
         tensor for each in trainer.networks.values() for tensor in each.state_dict().values()
@@ -45,7 +46,7 @@ def require_room(trainer: Trainer, folder: Path) -> str:
     if needed > free:
         fitting = (free - fixed) // snapshot + present
         remedy = f"give --keep={fitting} or less, " if free > fixed and fitting >= 2 else ""
-        raise UserError(f"this run needs {line}; {remedy}raise --snap, lower --kimg, or make room")
+        raise UserError(f"this run needs {line}; {remedy}raise --snap, shorten the run, or make room")
     return f"It needs {line}"
 
 

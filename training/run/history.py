@@ -83,7 +83,8 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def summary(run_dir: Path) -> dict[str, float]:
     """A run's length, speed, and its p, N and further statistics averaged over the images shown."""
-    log = ticks(run_dir)
+    if not (log := ticks(run_dir)):
+        raise UserError(f"{run_dir} has not trained yet")
     ends = [tick["Progress/kimg"] for tick in log]
     lengths = [end - start for start, end in zip([0, *ends], ends, strict=False)]
     speed = statistics.median(tick["Timing/sec_per_kimg"] for tick in log[1:] or log)  # Tick 0 is one step.

@@ -33,7 +33,7 @@ def names_in(names: list[str] | None, preset: Preset, family: Family[Any]) -> li
     if len(names) == 1 and names[0] in NOISE_METHODS:
         return [*preset.aug, *names]
     names = [name for name in names if name != "noaug"]
-    if names != sorted(names, key=lambda name: name in NOISE_METHODS and family.noise[name]["on_features"]):
+    if names != sorted(names, key=lambda name: name in family.noise and family.noise[name]["on_features"]):
         raise UserError(f"{spelled}: this --cfg adds noise to feature maps, so that must come last")
     return names
 
@@ -61,6 +61,8 @@ def _arguments(name: str, family: Family[Any], request: Request[Any]) -> Kwargs:
         cutout = DIFFUSION_CUTOUT_RATIO if "diffusion" in request.augs else request.preset.cutout_ratio
         return {"policy": ",".join(policy), "cutout_ratio": cutout}
     kwargs = dict(family.noise[name])
+    if name == "gauss":
+        return kwargs | {"sigma": flag("gauss_sd", kwargs["sigma"])}
     kwargs.update(sigma=flag("noise_sd", kwargs["sigma"]), beta_end=flag("beta_end", kwargs["beta_end"]))
     if flag("ts_dist"):
         kwargs["priority"] = flag("ts_dist") == "priority"

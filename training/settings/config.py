@@ -1,7 +1,8 @@
 """A run's settings, after the preset and the flags are resolved, and their file."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+import sys
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 
 from dnnlib import UserError, program
@@ -45,7 +46,8 @@ class Experiment:
 class Execution:
     """How long it trains, on what, and what it writes. A continued run may change any of it."""
 
-    total_kimg: float
+    total_kimg: float | None  # None until `minutes` has been measured.
+    minutes: float | None
     kimg_per_tick: float
     snapshot_ticks: int
     keep: int | None
@@ -63,14 +65,15 @@ class Execution:
 
     @property
     def total_images(self) -> int:
-        return max(round(self.total_kimg * 1000), 1)
+        return sys.maxsize if self.total_kimg is None else max(round(self.total_kimg * 1000), 1)
 
 
 @dataclass(frozen=True)
 class Config:
     experiment: Experiment
     execution: Execution
-    flags: Kwargs  # Those that the user gave.
+    flags: Kwargs  # Those that the user gave, and those chosen to suit the machine.
+    chosen: Kwargs = field(default_factory=dict)  # The latter.
 
     def to_json(self) -> str:
         flat: Kwargs = {"format_version": FORMAT_VERSION, "versions": program.versions()}
@@ -79,7 +82,7 @@ class Config:
         for table, name in ((flat, "finetune_from"), (flags, "resume")):
             if table.get(name):
                 table[name] = without_secrets(table[name])
-        return json.dumps(flat | {"flags": flags}, indent=2) + "\n"
+        return json.dumps(flat | {"flags": flags, "chosen": self.chosen}, indent=2) + "\n"
 
     @staticmethod
     def read(run_dir: Path) -> "Config":
@@ -93,10 +96,12 @@ class Config:
             if "family" not in flat:
                 by_loss = {family.loss: name for name, family in families.FAMILIES.items()}
                 flat |= {"family": by_loss[flat["loss_classes"][-1]], "own_sources": {}}
+            flat.setdefault("minutes", None)
             return Config(
-                Experiment(**{field.name: flat[field.name] for field in fields(Experiment)}),
-                Execution(**{field.name: flat[field.name] for field in fields(Execution)}),
+                Experiment(**{each.name: flat[each.name] for each in fields(Experiment)}),
+                Execution(**{each.name: flat[each.name] for each in fields(Execution)}),
                 flat["flags"],
+                dict(flat.get("chosen", {})),
             )
         except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"cannot read {path}: {error}") from error

@@ -62,6 +62,7 @@ _EXPERIMENT = [
     option("--DiffAugment", CommaList(), "DiffAugment's policy [default: color,translation,cutout]"),
     option("--target", SHARE, "The mean sign of real logits that the controller aims at"),
     option("--ada-kimg", POSITIVE, "The kimg in which p can go from 0 to 1; lower it for short runs"),
+    option("--gauss-sd", POSITIVE, "σ of gauss"),
     option("--noise-sd", POSITIVE, "σ of DANI or diffusion"),
     option("--beta-end", Number(0, 1, min_open=True, max_open=True), "β_T of DANI or diffusion", "X"),
     option("--ts-dist", ("priority", "uniform"), "Distribution of t in DANI or diffusion"),
@@ -76,10 +77,13 @@ _EXPERIMENT = [
 #: These may differ each time a run continues.
 EXECUTION = [
     option("--kimg", POSITIVE, "Length, in thousands of real images shown"),
+    option("--minutes", POSITIVE, "Length as a time, from which the run works out its kimg"),
     option("--tick", POSITIVE, "kimg between log lines [default: 4]"),
     option("--snap", COUNT, "Ticks between snapshots [default: 50]"),
     option("--keep", COUNT, "Snapshots to keep; the best and the last always stay [default: all]"),
-    option("--metrics", CommaList(), "Metrics at each snapshot, or none [default: fid50k_full]"),
+    option(
+        "--metrics", CommaList(), "Metrics at each snapshot, or none [default: fid50k_full; none for quick]"
+    ),
     option("--metrics-data", str, "Reference images for the metrics [default: all of --data]", "PATH"),
     option("--num-gen", SAMPLES, "Samples that the metrics generate [default: each metric's own]", "N"),
     option("--dinov2", ("small", "large"), "DINOv2 size for the metrics that use it [default: large]"),
@@ -102,7 +106,11 @@ def experiment_options() -> list[click.Option]:
     """These define the experiment, and a continued run must not change them."""
     own = {each.name: each for family in families.FAMILIES.values() for each in family.flags}
     return [
-        option("--cfg", tuple(families.by_preset()), "Preset [default: auto]"),
+        option(
+            "--cfg",
+            tuple(families.by_preset()),
+            "Preset [default: auto; quick on a CPU, if no flag says which model or how long]",
+        ),
         *_EXPERIMENT,
         *own.values(),
     ]

@@ -40,6 +40,7 @@ READ_ELSEWHERE = {
 _NOISE = "it needs dani or diffusion in --aug"
 _CONTROLLER = "nothing here follows the overfitting controller (ada, dani, diffusion or --reject would)"
 WHY_UNUSED = {
+    "gauss_sd": "it needs gauss in --aug",
     "p": "it needs --aug=fixed",
     "augpipe": "it needs ada, fixed or linear in --aug",
     "diffaugment": "it needs diffaug in --aug",
@@ -95,12 +96,16 @@ def resolve_execution(
     if precision == "fp16" and family.why_no_fp16:
         raise UserError(f"{family.why_no_fp16}; use --precision=bf16")
 
-    metrics = list(flag("metrics", ["fid50k_full"] if "data" in given else []))
+    metrics = list(flag("metrics", preset.metrics if "data" in given else []))
     metrics_kwargs = {"num_gen": flag("num_gen")} if metrics else {}
     if uses_dinov2(metrics):
         metrics_kwargs["dinov2"] = flag("dinov2", "large")
+    if "kimg" in given and "minutes" in given:
+        raise UserError("--kimg conflicts with --minutes; give one of them")
+    minutes = None if "kimg" in given else flag("minutes", preset.minutes)
     execution = Execution(
-        total_kimg=flag("kimg", preset.kimg),
+        total_kimg=None if minutes else flag("kimg", preset.kimg),
+        minutes=minutes,
         kimg_per_tick=flag("tick", preset.tick),
         snapshot_ticks=flag("snap", preset.snap),
         keep=flag("keep"),
@@ -168,7 +173,7 @@ def resolve_experiment(
         own_sources={name: own_code.sources(name) for name in own_classes(given)},
         batch_size=batch,
         G_lr=flag("glr", preset.lr),
-        D_lr=flag("dlr", preset.lr),
+        D_lr=flag("dlr", preset.d_lr or preset.lr),
         ema_kimg=flag("ema_kimg", preset.ema_kimg or ema_kimg_for(batch)),
         ema_rampup=None if source or ("ema_kimg" in given and not preset.always_ramps) else EMA_RAMPUP,
         ada_target=flag("target", preset.target) if adaptive else preset.target,
@@ -279,7 +284,7 @@ def _describe(given: Mapping[str, Any], data_name: str, ranks: int) -> str:
     cfg, source = preset_name(given), given.get("resume")
     methods = [*given.get("aug", ()), *given.get("loss", ())]
     parts = [data_name, *switched("cond"), *valued("subset"), *switched("mirror")]
-    parts += [f"auto{ranks}" if cfg == "auto" else cfg, *valued("gamma", "kimg", "batch")]
+    parts += [f"auto{ranks}" if cfg == "auto" else cfg, *valued("gamma", "kimg", "minutes", "batch")]
     parts += [own_names.parse(name).attribute if own_names.is_own(name) else name for name in methods]
     parts += valued("p", "target")
     parts += [given[name] for name in ("augpipe", "reject") if given.get(name, "none") != "none"]

@@ -2,17 +2,18 @@
 
 import importlib.util
 import inspect
+import re
 import sys
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dnnlib import UserError
 from dnnlib.errors import gist
-from training.settings import own_names, own_source
+from training.settings import live_source, own_names, own_source
 from training.settings.own_names import OwnName
 from training.settings.own_source import Sources
 
@@ -61,23 +62,13 @@ def is_importable(text: str) -> bool:
 
 def sources(text: str) -> Sources:
     name = own_names.parse(text)
-    if is_importable(text):
-        return own_source.sources(name)
-    # A notebook's class has no file, and a script's file also says how long to train.
-    members = [
-        f"{key} = {_described(value)}"
-        for base in _given[name.bare].__mro__
-        if base.__module__ == name.module
-        for key, value in vars(base).items()
-        if inspect.isfunction(value) or not key.startswith("_")
-    ]
-    return {name.module: "\n".join(members)}
-
-
-def _described(member: Any) -> str:
-    with suppress(OSError, TypeError):
-        return inspect.getsource(member)
-    return repr(member) if isinstance(member, int | float | str | tuple) else type(member).__name__
+    if not is_importable(text):
+        return {name.module: live_source.of_class(_given[name.bare])}
+    if name.bare in _given and not live_source.matches_file(_given[name.bare]):
+        raise UserError(
+            f"{name.module} was edited after Python imported it; reload it, or name the class as {text!r}"
+        )
+    return own_source.sources(name)
 
 
 def load(text: str, base: type, flag: str) -> tuple[Any, Mapping[str, Any]]:
@@ -107,7 +98,7 @@ def blaming(names: list[str]) -> Iterator[None]:
     except (UserError, MemoryError):
         raise
     except Exception as error:
-        if not names or "memory" in str(error):
+        if not names or re.search("out of memory|allocate memory", str(error)):
             raise
         tops = {own_names.parse(name).module.partition(".")[0] for name in names}
         places = [
@@ -124,8 +115,9 @@ def _import(name: OwnName) -> Any:
     local = own_source.in_current_folder(top_level)
     if local and str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))  # Last, so that nothing there hides a package that Frugan needs.
-    if _imported.get(name.bare, now) != now:  # It was edited while this process lived, as a notebook's does.
-        for stale in _imported[name.bare]:
+    if _imported.get(name.bare) != now:  # In a notebook, what is loaded may be older than its file.
+        edited = [each for each in now if live_source.edited_since_start(sys.modules.get(each))]
+        for stale in now if edited else ():
             sys.modules.pop(stale, None)
     importlib.invalidate_caches()
     reached = importlib.util.find_spec(top_level)

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec, resolve_name
+from itertools import accumulate
 from pathlib import Path
 
 from dnnlib import UserError
@@ -84,23 +85,40 @@ def _read(spec: ModuleSpec) -> ast.Module | None:
 
 
 def _needed_by(attribute: str, tree: ast.Module) -> ast.Module:
-    """Every statement but the definitions that nothing kept mentions, and the block that runs as a script."""
+    """Without the names that nothing kept mentions, and the block that runs as a script."""
     body = [
         node for node in tree.body if not (isinstance(node, ast.If) and "__main__" in ast.unparse(node.test))
     ]
     mentioned, kept = {attribute}, list[ast.stmt]()
-    while kept != (
-        more := [n for n in body if not isinstance(n, DEFINITIONS) or n.name in mentioned or n.decorator_list]
-    ):
+    while kept != (more := [node for node in body if not _bound(node) or _bound(node) & mentioned]):
         kept = more
         mentioned |= {node.id for each in kept for node in ast.walk(each) if isinstance(node, ast.Name)}
+    for node in kept:
+        if isinstance(node, ast.Import | ast.ImportFrom) and _bound(node):
+            node.names = [alias for alias in node.names if _bound_by(alias) in mentioned]
     return ast.Module(kept, [])
+
+
+def _bound(node: ast.stmt) -> set[str]:
+    """The names that a statement defines, if that is all that it does."""
+    if isinstance(node, DEFINITIONS):
+        return {node.name}
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        return set(map(_bound_by, node.names)) - {"*"}
+    if isinstance(node, ast.Assign) and all(isinstance(target, ast.Name) for target in node.targets):
+        return set(map(ast.unparse, node.targets))
+    return set()
+
+
+def _bound_by(alias: ast.alias) -> str:
+    return alias.asname or alias.name.partition(".")[0]
 
 
 def _imports(tree: ast.Module, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
+            for alias in node.names:  # `import a.b` also gives all of `a`.
+                yield from accumulate(alias.name.split("."), "{}.{}".format)
         elif isinstance(node, ast.ImportFrom) and node.level <= (package.count(".") + 1 if package else 0):
             module = resolve_name("." * node.level + (node.module or ""), package)
             yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
@@ -110,4 +128,7 @@ def _is_the_users(module: str, named: str) -> bool:
     top_level = module.partition(".")[0]
     if top_level in FRUGANS or top_level in sys.stdlib_module_names:
         return False
-    return top_level == named.partition(".")[0] or in_current_folder(top_level) is not None
+    local = in_current_folder(top_level)
+    return top_level == named.partition(".")[0] or (
+        local is not None and local.origin == getattr(find(top_level), "origin", None)
+    )

@@ -2,8 +2,9 @@
 
 import filecmp
 import os
+import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,8 @@ from training.augment.catalogue import PIPES
 from training.data import demo
 from training.data.depth import NO_DEEP_IMAGES
 from training.dataset import ImageFolderDataset
-from training.families.family import DataFacts, Source
-from training.settings import options, own_code, own_source, training_set
+from training.families.family import DataFacts, Machine, Source
+from training.settings import defaults, options, own_code, own_source, training_set
 from training.settings.config import OPTIONS_FILE, Config, Experiment
 from training.settings.flags import REJECTIONS, experiment_options, spelled, spelling
 
@@ -36,10 +37,16 @@ class Plan:
     run_dir: Path | None  # None for a new numbered folder in `outdir`.
     outdir: Path
     continues: bool
+    began: float = field(default_factory=time.time)
 
 
-def make_plan(flags: dict[str, Any], read_source: Callable[[str], Source], verify: bool = True) -> Plan:
-    """`read_source` opens a model to fine-tune, which needs torch. Only with `verify` is every image read."""
+def make_plan(
+    flags: dict[str, Any],
+    read_source: Callable[[str], Source],
+    machine: Callable[[], Machine],
+    verify: bool = True,
+) -> Plan:
+    """The two functions need torch, so they are called only if need be. `verify` reads every image."""
     given = {name: _plain(name, value) for name, value in flags.items() if value is not None}
     outdir, run_dir = (user_path(given.pop(n)) if n in given else None for n in ("outdir", "run_dir"))
     if outdir and run_dir:
@@ -57,11 +64,14 @@ def make_plan(flags: dict[str, Any], read_source: Callable[[str], Source], verif
         config, dataset = _continue(source, stored, _inherited(source, stored, given) | given, verify)
         return Plan(config, dataset, source, source.parent, continues=True)
     if run_dir and (run_dir / OPTIONS_FILE).exists():
-        config, dataset = _continue(run_dir, Config.read(run_dir), given, verify)
+        stored = Config.read(run_dir)
+        config, dataset = _continue(run_dir, stored, stored.chosen | given, verify)
         return Plan(config, dataset, run_dir, run_dir.parent, continues=True)
     if verify and run_dir and _is_first_rank():
         outputs.claim_run_folder(run_dir)
-    return Plan(*_start(given, read_source, verify), run_dir, outdir or Path(DEFAULT_OUTDIR), continues=False)
+    return Plan(
+        *_start(given, read_source, machine, verify), run_dir, outdir or Path(DEFAULT_OUTDIR), continues=False
+    )
 
 
 def _plain(name: str, value: Any) -> Any:
@@ -90,8 +100,9 @@ def _ranks(given: Kwargs) -> int:
 
 
 def _start(
-    given: Kwargs, read_source: Callable[[str], Source], verify: bool
+    given: Kwargs, read_source: Callable[[str], Source], machine: Callable[[], Machine], verify: bool
 ) -> tuple[Config, ImageFolderDataset]:
+    chosen = defaults.preset_for_machine(given, machine)
     kwargs = {
         "path": given.get("data") or str(demo.pictures()),
         "resolution": given.get("resolution"),
@@ -120,10 +131,16 @@ def _start(
             dataset.label_dim,
         )
         execution = options.resolve_execution(given, dataset.resolution, _ranks(given))
-        return Config(options.resolve_experiment(given, data, execution, source), execution, given)
+        return Config(options.resolve_experiment(given, data, execution, source), execution, given, chosen)
 
     # A glance is enough to check the flags, which should not wait for every image to be decoded.
     dataset = ImageFolderDataset(**kwargs, verify=False)
+    if source is None:
+        chosen |= defaults.resolution_for_machine(given | chosen, dataset.resolution, machine)
+    given = given | chosen
+    if "resolution" in chosen:
+        kwargs["resolution"] = chosen["resolution"]
+        dataset = ImageFolderDataset(**kwargs, verify=False)
     config = configure(dataset, "")
     if verify:
         dataset = ImageFolderDataset(**kwargs)
@@ -158,6 +175,8 @@ def _inherited(run_dir: Path, stored: Config, given: Kwargs) -> Kwargs:
         raise UserError(f"{run_dir} has --cfg={flags['cfg']!r:.60}, which this Frugan does not know")
     if "data" in flags:
         flags["data"] = training_set.locate(run_dir, flags["data"])
+    if given.keys() & {"kimg", "minutes"}:
+        flags = {name: value for name, value in flags.items() if name not in ("kimg", "minutes")}
     if launched_place():
         flags.pop("gpus", None)
     if (stored.experiment.batch_size // _ranks(flags | given)) % flags.get("batch_gpu", 1):
@@ -204,7 +223,11 @@ def _continue(
     run_dir: Path, stored: Config, given: Kwargs, verify: bool
 ) -> tuple[Config, ImageFolderDataset]:
     changes, experiment = [], stored.experiment
-    neutral = NEUTRAL | ({} if experiment.ema_rampup else {"ema_kimg": experiment.ema_kimg})
+    neutral = (
+        NEUTRAL
+        | {"cfg": "auto" if "data" in stored.flags else "demo"}
+        | ({} if experiment.ema_rampup else {"ema_kimg": experiment.ema_kimg})
+    )
     for name in (str(option.name) for option in experiment_options()):
         before, now = stored.flags.get(name, neutral.get(name)), given.get(name, neutral.get(name))
         moved = name in PATH_FLAGS and before and now  # The data is compared by content below.
@@ -217,6 +240,8 @@ def _continue(
 
     kwargs: Kwargs = experiment.training_set_kwargs | {"path": given.get("data") or str(demo.pictures())}
     execution = options.resolve_execution(given, kwargs["resolution"], _ranks(given), experiment.batch_size)
+    if execution.minutes and execution.minutes == stored.execution.minutes:
+        execution = replace(execution, total_kimg=stored.execution.total_kimg)
     experiment = options.with_ranking(experiment, given, execution)
     try:
         if verify:
@@ -233,4 +258,4 @@ def _continue(
         training_set_kwargs=kwargs,
         finetune_from=options.finetune_source(given),
     )
-    return Config(experiment, execution, given), dataset
+    return Config(experiment, execution, given, stored.chosen), dataset

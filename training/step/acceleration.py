@@ -1,5 +1,6 @@
 """Compile each phase and capture it as a CUDA graph, checking both against the plain path."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ from training.step.trainer import Trainer
 # Compilation takes minutes. These are the lengths from which it is repaid, per rank.
 CPU_BREAK_EVEN_PIXELS = 50e6
 GPU_BREAK_EVEN_ITERATIONS = 5000
+BREAK_EVEN_MINUTES = {"cpu": 30, "cuda": 20}
 
 # Relative L2 error of a whole phase's gradient. Rounding flips a few activations, so it is never 0.
 TOLERANCE = {"fp32": 0.02, "fp16": 0.25, "bf16": 0.5}
@@ -43,6 +45,8 @@ def worth_compiling(trainer: Trainer) -> bool:
     """Judged from the whole run's size and never from a clock, so a continued run decides alike."""
     if trainer.execution.compile != "auto":
         return trainer.execution.compile == "on"
+    if trainer.execution.minutes:
+        return trainer.execution.minutes >= BREAK_EVEN_MINUTES[trainer.device.type]
     images = trainer.execution.total_images
     if trainer.device.type == "cuda":
         return images / trainer.experiment.batch_size >= GPU_BREAK_EVEN_ITERATIONS
@@ -52,7 +56,8 @@ def worth_compiling(trainer: Trainer) -> bool:
 def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
     """Call after `trainer.begin`, on all ranks. What fails a stage goes on without that stage."""
     if worth_compiling(trainer):
-        for phase in trainer.phases:
+        # A phase that only opens a run would not repay it.
+        for phase in (phase for phase in trainer.phases if phase.eager.phase.stop == sys.maxsize):
             say(f"Compiling {phase.name}...")
             if problem := compile_phase(trainer, phase):
                 say(f"{phase.name} runs eagerly: {problem}")

@@ -22,6 +22,7 @@ def build_optimiser(
         arguments["betas"] = tuple(beta**scale for beta in arguments["betas"])
     speed = {"fused": device.type != "meta", "capturable": device.type == "cuda"}
     arguments |= {name: value for name, value in speed.items() if name in inspect.signature(cls).parameters}
+    lr *= recipe.factor
     rate = torch.tensor(lr * scale, device=device) if recipe.schedule else lr * scale
     optimiser = cls(parameters, lr=rate, **arguments)
     for group in optimiser.param_groups:

@@ -4,9 +4,11 @@ import pickle
 import random
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dnnlib import UserError
 from frugan_core.pipe import Compose, Pipe
@@ -14,7 +16,8 @@ from training.settings import own_code
 from training.step.acceleration import trial
 from training.step.trainer import Trainer
 
-PLAIN = (bool, int, float, str, type(None))
+PLAIN = (bool, int, float, str, type(None), list, dict, set)
+BOOKKEEPING = {*vars(torch.nn.Module()), "_followers"}
 
 
 def check_own_code(trainer: Trainer) -> None:
@@ -23,27 +26,39 @@ def check_own_code(trainer: Trainer) -> None:
     pipes = [pipe for pipe in loss.modules() if isinstance(pipe, Pipe) and not isinstance(pipe, Compose)]
     idle = {pipe for pipe in pipes if type(pipe).with_timestep is Pipe.with_timestep}
 
-    def watch(pipe: Pipe, inputs: tuple[torch.Tensor], output: Any) -> None:
+    def watch(pipe: Pipe, inputs: tuple[Tensor], output: Any) -> None:
         idle.discard(pipe)
-        if not isinstance(output, torch.Tensor) or output.shape != inputs[0].shape:
-            raise UserError(f"{type(pipe).__name__} must return a tensor of its input's shape")
-        if inputs[0].requires_grad and not output.requires_grad:
-            raise UserError(f"{type(pipe).__name__} passes no gradient back, so G could not learn")
+        _check_output(pipe, inputs[0], output)
+
+    reduce, reached = loss.reduce_d_loss, list[Tensor]()
+
+    def watched_reduction(*arguments: Any) -> Tensor:
+        term = reduce(*arguments)
+        if term.requires_grad:
+            term.register_hook(reached.append)
+        return term
 
     before, steps = _python_state(trainer), int(loss.controller.iterations)
     with own_code.blaming(names), ExitStack() as stack:
         for pipe in pipes:
             stack.enter_context(pipe.register_forward_hook(watch))
+        stack.enter_context(patch.object(loss, "reduce_d_loss", watched_reduction))
         stack.enter_context(trial(trainer, optimising=False))
         if int(loss.controller.iterations) == steps:
             raise UserError("your after_step must call super().after_step(progress), which moves p")
         loss.controller.observations.zero_()
         for phase in trainer.phases:
             phase.mean_gradient()
-        if not loss.controller.observations:
+            if attached := [name for name, buffer in loss.named_buffers() if buffer.requires_grad]:
+                raise UserError(
+                    f"your code puts a tensor with a gradient into {attached[0]}; detach() it first"
+                )
+        if not loss.controller.observations or (
+            "rejection" in trainer.experiment.loss_kwargs and not reached
+        ):
             raise UserError(
-                "D's loss bypasses the overfitting controller and QADDRS. Let your d_objective or d_main "
-                "call super(), or override d_penalty or reduce_d_loss instead"
+                "D's loss bypasses the overfitting controller or QADDRS. Build on the loss that "
+                "super().d_objective returns, or override d_penalty or reduce_d_loss instead"
             )
         trainer.status()
         after = _python_state(trainer)
@@ -56,6 +71,17 @@ def check_own_code(trainer: Trainer) -> None:
         )
 
 
+def _check_output(pipe: Pipe, x: Tensor, output: Any) -> None:
+    if not isinstance(output, Tensor) or output.shape != x.shape:
+        raise UserError(f"{type(pipe).__name__} must return a tensor of its input's shape")
+    if x.requires_grad and torch.is_grad_enabled():
+        slopes = output.requires_grad and torch.autograd.grad(
+            output, x, torch.randn_like(output), retain_graph=True, materialize_grads=True
+        )
+        if not (slopes and slopes[0].any()):
+            raise UserError(f"{type(pipe).__name__} passes no gradient back, so G could not learn")
+
+
 def _python_state(trainer: Trainer) -> dict[str, Any]:
     """What the training state does not hold."""
     state: dict[str, Any] = {
@@ -66,7 +92,7 @@ def _python_state(trainer: Trainer) -> dict[str, Any]:
         attributes = vars(module) | module._buffers
         for name, value in attributes.items():
             key = f"{type(module).__name__}.{name}"
-            if isinstance(value, PLAIN):
+            if isinstance(value, PLAIN) and name not in BOOKKEEPING:
                 state[key] = [*state.get(key, ()), repr(value)]
             elif isinstance(value, torch.Tensor):  # Outside the buffers, not even a change in place is saved.
                 saved = name in module._buffers

@@ -1,13 +1,14 @@
 """One phase of an iteration: gradients over all rounds, one all-reduce, and the optimisers."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
-from frugan_core.loss import Batch, GANLoss, Phase
+from frugan_core.loss import Batch, GANLoss, Learner, Phase
 from frugan_core.ranks import world_size
 from torch_utils import distributed, training_stats
 
@@ -23,17 +24,27 @@ class PhaseGradient(nn.Module):
         self.reported: list[str] = []
 
     def trained(self) -> list[Tensor]:
-        modules = [self.loss.get_submodule(learner.name) for learner in self.phase.learners]
+        return self._parameters_of(self.phase.learners)
+
+    def _parameters_of(self, learners: Iterable[Learner]) -> list[Tensor]:
+        modules = [self.loss.get_submodule(learner.name) for learner in learners]
         return [parameter for module in modules for parameter in module.parameters()]
 
     def forward(self, *batch: Tensor) -> tuple[Tensor, Tensor]:
         with torch.enable_grad(), _differentiable(self.trained()) as parameters:
             value, report = self.phase.objective(Batch(*batch))
-            gradients = torch.autograd.grad(value * self.phase.interval, parameters, materialize_grads=True)
+            if isinstance(value, Tensor):
+                gradients = [
+                    *torch.autograd.grad(value * self.phase.interval, parameters, materialize_grads=True)
+                ]
+            else:
+                gradients = []
+                for network, learners in groupby(self.phase.learners, lambda learner: learner.network):
+                    own, scaled = self._parameters_of(learners), value[network] * self.phase.interval
+                    gradients += torch.autograd.grad(scaled, own, retain_graph=True, materialize_grads=True)
         self.reported = list(report)
-        return torch.cat([gradient.flatten() for gradient in gradients]), training_stats.moments(
-            report.values()
-        )
+        flat = torch.cat([gradient.flatten() for gradient in gradients])
+        return flat, training_stats.moments(report.values()) if report else flat.new_zeros(0, 3)
 
 
 @contextmanager
@@ -58,7 +69,11 @@ class PhaseStep:
         optimizers: Sequence[torch.optim.Optimizer],
         stats: training_stats.Collector,
     ) -> None:
-        self.name, self.interval = gradient.phase.name, gradient.phase.interval
+        self.name, self.interval, self.runs = (
+            gradient.phase.name,
+            gradient.phase.interval,
+            gradient.phase.runs,
+        )
         self.eager, self.rounds, self.optimizers, self.stats = gradient, rounds, optimizers, stats
         self.gradient: Callable[..., Sequence[Tensor]] = gradient  # Compilation replaces this,
         self.run: Callable[[], None] = self.update  # and graph capture this.

@@ -8,19 +8,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from frugan_core.loss import Batch, Learner
+from frugan_core.loss import Batch, GANLoss, Learner, TrainingSet
 from frugan_core.ranks import rank, world_size
 from torch_utils import distributed
 from torch_utils.averaging import follow
 from torch_utils.precision import best_precision, set_precision
 from torch_utils.training_stats import Collector
 from training.families import FAMILIES
+from training.families.family import Optimiser
+from training.settings import own_code
 from training.settings.config import Config
 from training.step.assembly import build_loss
 from training.step.optimisers import build_optimiser, follow_schedule
 from training.step.phases import PhaseGradient, PhaseStep
 
-#: Buffers that each rank updates from its own samples. Averaging them keeps the replicas identical.
+#: Tensors that each rank updates from its own samples. Averaging them keeps the replicas identical.
 RUNNING_AVERAGES = ("w_avg", "running_mean", "running_var")
 
 
@@ -47,8 +49,14 @@ class Trainer:
 
         self._draw_labels = draw_labels
         self._seed = int(np.random.SeedSequence(self.experiment.random_seed).generate_state(1)[0])
-        self._averaged = [b for name, b in self.loss.named_buffers() if name.endswith(RUNNING_AVERAGES)]
+        self._averaged = [
+            b.view(-1) for name, b in self.loss.state_dict().items() if name.endswith(RUNNING_AVERAGES)
+        ]
         self.inputs, rounds = self._allocate_inputs()
+        with own_code.blaming(list(self.experiment.own_sources)):
+            self._build_phases(rounds)
+
+    def _build_phases(self, rounds: list[Batch]) -> None:
         phases = self.loss.phases()
         self._learners = dict.fromkeys(learner for phase in phases for learner in phase.learners)
         self.optimizers = {learner.name: self._optimiser(learner) for learner in self._learners}
@@ -74,16 +82,33 @@ class Trainer:
     def networks(self) -> dict[str, nn.Module]:
         return {"G": self.loss.G, "D": self.loss.D, "G_ema": self.G_ema}
 
+    @torch.no_grad()
+    def study(self, data: TrainingSet) -> None:
+        """Let the loss of a new run fit what it needs to the data. All ranks call this together."""
+        if type(self.loss).study is not GANLoss.study:
+            if rank() == 0:
+                self.reseed()
+                self.loss.study(data)
+            distributed.broadcast_(self.loss.state_dict().values())
+            follow(self.G_ema, self.loss.G, 0)
+
+    @torch.no_grad()
+    def attach(self, data: TrainingSet) -> None:
+        self.loss.attach(data)
+
     def step(self, images: Tensor, labels: Tensor) -> None:
         """One iteration on this rank's share of the batch: uint8 images, and labels."""
         self.begin(images, labels)
         for learner in self._learners:
-            recipe = self.family.optimisers[learner.network]
-            follow_schedule(self.optimizers[learner.name], recipe, self.images_shown / 1000)
+            follow_schedule(self.optimizers[learner.name], self._recipe(learner), self.images_shown / 1000)
         for phase in self.phases:
-            if self.iteration % phase.interval == 0:
+            if phase.runs(self.iteration, self.iteration + 1):
                 self._draw_latents()
                 phase.timed_run()
+        self.end()
+
+    def end(self) -> None:
+        """What follows an iteration's phases."""
         self._average_running_statistics()
         follow(self.G_ema, self.loss.G, self._ema_decay())
         self.iteration += 1
@@ -148,9 +173,12 @@ class Trainer:
         views = zip(*(buffer.split(per_round) for buffer in buffers), indices, strict=True)
         return Batch._make([*buffers, indices[0]]), [Batch._make(view) for view in views]
 
+    def _recipe(self, learner: Learner) -> Optimiser:
+        return self.family.optimisers[learner.optimiser or learner.network]
+
     def _optimiser(self, learner: Learner) -> torch.optim.Optimizer:
         lr = self.experiment.G_lr if learner.network == "G" else self.experiment.D_lr
-        module, recipe = self.loss.get_submodule(learner.name), self.family.optimisers[learner.network]
+        module, recipe = self.loss.get_submodule(learner.name), self._recipe(learner)
         return build_optimiser(recipe, module, lr, learner.lazy_interval, self.device)
 
     def _draw_latents(self) -> None:

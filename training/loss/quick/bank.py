@@ -1,0 +1,125 @@
+"""The anchor photos and their features. They follow from the data, so no file holds them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from training.loss.quick.codes import label_distances
+
+GRID = 8  # A map is cut into this many cells a side.
+PRINT_SIDE = 16
+MARGINS = (0.65, 0.7)  # In pixels and in features, as shares of the photos' own spacing.
+DUPLICATE = 0.125  # Photos nearer than this share of the typical distance are one picture.
+BANNED = 1e4
+
+
+class Level(nn.Module):
+    """One feature map of every photo, as [cells, photos, values]."""
+
+    cells: Tensor
+    inverse_norms: Tensor
+
+    def __init__(self, count: int, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+        super().__init__()
+        self.channels, self.side = shape[0], shape[1] // GRID
+        cells = torch.zeros(GRID**2, count, self.channels * self.side**2, dtype=dtype)
+        self.register_buffer("cells", cells, persistent=False)
+        self.register_buffer("inverse_norms", torch.zeros(GRID**2, count, 1), persistent=False)
+
+    def store(self, first: int, maps: Tensor) -> None:
+        rows = slice(first, first + len(maps))
+        self.cells[:, rows] = cut(maps)
+        self.inverse_norms[:, rows] = 1 / (self.cells[:, rows].float().norm(dim=2, keepdim=True) + 1e-6)
+
+    def maps(self, indices: Tensor) -> Tensor:
+        cells = self.cells.index_select(1, indices).view(GRID, GRID, len(indices), self.side, -1)
+        rows = cells.permute(2, 0, 3, 1, 4).reshape(len(indices), GRID * self.side, -1, self.channels)
+        return rows.permute(0, 3, 1, 2)
+
+
+def cut(maps: Tensor) -> Tensor:
+    """From [n, C, H, W] to [cells, n, values]."""
+    rows = maps.permute(0, 2, 3, 1).reshape(len(maps), GRID, maps.shape[2] // GRID, GRID, -1)
+    return rows.permute(1, 3, 0, 2, 4).reshape(GRID**2, len(maps), -1)
+
+
+class Bank(nn.Module):
+    pixels: Tensor
+    labels: Tensor
+    pixel_prints: Tensor
+    feature_prints: Tensor
+    spacings: Tensor
+
+    def __init__(
+        self, pixels: Tensor, labels: Tensor, shapes: Sequence[tuple[int, int, int]], dtype: torch.dtype
+    ) -> None:
+        super().__init__()
+        self.register_buffer("pixels", pixels, persistent=False)
+        self.register_buffer("labels", labels, persistent=False)
+        self.levels: Any = nn.ModuleList(Level(len(pixels), shape, dtype) for shape in shapes)
+
+    def finish(self) -> None:
+        """Once every level is stored."""
+        parts = torch.arange(len(self.pixels), device=self.pixels.device).split(16)
+        prints = zip(*(_prints(self.images(part), self.levels[-1].maps(part)) for part in parts), strict=True)
+        pixel_prints, feature_prints = map(torch.cat, prints)
+        self.register_buffer("pixel_prints", pixel_prints, persistent=False)
+        self.register_buffer("feature_prints", feature_prints, persistent=False)
+        self.register_buffer(
+            "spacings", torch.stack([_spacing(pixel_prints), _spacing(feature_prints)]), persistent=False
+        )
+
+    def images(self, indices: Tensor) -> Tensor:
+        return self.pixels.index_select(0, indices) / 127.5 - 1
+
+    def maps(self, indices: Tensor) -> list[Tensor]:
+        return [level.maps(indices) for level in self.levels]
+
+    def patch_errors(self, maps: Sequence[Tensor], c: Tensor) -> Tensor:
+        """[n]: how far each cell is from the most similar real cell in its place.
+
+        The photo that is most similar as a whole is left out, or a sample could be drawn into it.
+        """
+        cells = [cut(x) for x in maps]
+        likeness = [
+            level.cells @ own.detach().mT * level.inverse_norms
+            for level, own in zip(self.levels, cells, strict=True)
+        ]
+        penalties = BANNED * label_distances(c, self.labels).T
+        whole = likeness[-1].mean(0) - penalties
+        penalties = penalties + BANNED / 2 * (whole == whole.amax(0))
+        errors = []
+        for level, own, scores in zip(self.levels, cells, likeness, strict=True):
+            places = torch.arange(GRID**2, device=own.device)[:, None]
+            errors.append((own - level.cells[places, (scores - penalties).argmax(1)]).abs().mean((0, 2)))
+        return torch.stack(errors).float().mean(0)
+
+    def nearness(self, images: Tensor, deepest: Tensor) -> Tensor:
+        """[n]: how far each sample is inside the margins around its nearest photos."""
+        pairs = zip(_prints(images, deepest), (self.pixel_prints, self.feature_prints), strict=True)
+        nearest = [_distances(own, theirs).amin(1) for own, theirs in pairs]
+        depths = [
+            F.relu(margin - d / spacing)
+            for margin, d, spacing in zip(MARGINS, nearest, self.spacings, strict=True)
+        ]
+        return depths[0] + depths[1]
+
+
+def _prints(images: Tensor, deepest: Tensor) -> tuple[Tensor, Tensor]:
+    return F.adaptive_avg_pool2d(images, PRINT_SIDE).flatten(1), F.normalize(
+        deepest.float().flatten(1), dim=1
+    )
+
+
+def _distances(a: Tensor, b: Tensor) -> Tensor:
+    return (a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)).clamp(min=1e-8).sqrt()
+
+
+def _spacing(prints: Tensor) -> Tensor:
+    """The median distance to the nearest different photo. If there is none, nothing is near."""
+    distances = _distances(prints, prints)
+    apart = distances.where(distances > DUPLICATE * distances.mean(), torch.inf).fill_diagonal_(torch.inf)
+    return apart.amin(1).median().nan_to_num(posinf=1e-8)

@@ -1,0 +1,99 @@
+"""The discriminator of `--cfg=quick`: a small head on each of three frozen feature maps."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dnnlib import UserError
+from torch_utils.ops.warping import resized, resizer
+from training.networks import spectral
+from training.networks.quick_features import Features
+from training.networks.quick_generator import LEAK, RESOLUTIONS
+
+TAPS, REDUCTIONS = (1, 2, 4), (4, 8, 16)
+SMALLEST_INPUT = 128
+WHOLE_WEIGHT = 8  # The logit of the whole picture counts as this many of the 16 of its parts.
+
+
+class Head(nn.Module):
+    """`mean` and `gain` standardise its map over the training set."""
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, channels: int, side: int, width: int, c_dim: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(channels, 1, 1))
+        self.register_buffer("gain", torch.ones(channels, 1, 1))
+        self.shape = (channels, side, side)
+        strides = [2] * (side.bit_length() - 3) + [1]  # Down to 4×4.
+        self.layers = nn.ModuleList(
+            spectral.Conv(width if index else channels, width, 3, stride, 1)
+            for index, stride in enumerate(strides)
+        )
+        self.scales = nn.Parameter(torch.ones(len(strides), width))
+        self.biases = nn.Parameter(torch.zeros(len(strides), width))
+        self.position = nn.Parameter(torch.zeros(side // 2, side // 2, width))
+        self.local, self.whole = spectral.Conv(width, 1, 1, 1, 0), spectral.Conv(width, 1 + c_dim, 4, 1, 0)
+
+    def standardised(self, x: Tensor) -> Tensor:
+        return torch.addcmul((-self.mean * self.gain).to(x.dtype), x, self.gain.to(x.dtype))
+
+    def forward(self, x: Tensor, c: Tensor | None) -> Tensor:
+        for index, (layer, scale, bias) in enumerate(zip(self.layers, self.scales, self.biases, strict=True)):
+            x = layer(x) if index else layer(x) + self.position.to(x.dtype).permute(2, 0, 1)
+            x = F.leaky_relu(F.batch_norm(x, None, None, scale, bias, training=True), LEAK)
+        whole = self.whole(x).flatten(1).float()
+        if whole.shape[1] > 1 and c is not None:  # Projection (Miyato and Koyama, ICLR 2018).
+            whole = whole[:, :1] + (whole[:, 1:] * c).sum(1, keepdim=True)
+        return torch.cat([self.local(x).flatten(1).float(), whole.expand(-1, WHOLE_WEIGHT)], 1)
+
+
+class Discriminator(nn.Module):
+    """Gives [B, 72] logits. It normalises by the batch that it is given, also in evaluation mode."""
+
+    to_input: Tensor
+
+    def __init__(
+        self, c_dim: int, img_resolution: int, img_channels: int, features: str, channel_max: int = 256
+    ) -> None:
+        super().__init__()
+        if img_resolution not in RESOLUTIONS:
+            raise UserError(f"--cfg=quick needs a power of two from 32 to 512 pixels, not {img_resolution}")
+        self.init_kwargs = {
+            "c_dim": c_dim,
+            "img_resolution": img_resolution,
+            "img_channels": img_channels,
+            "features": features,
+            "channel_max": channel_max,
+        }
+        self.c_dim, self.img_resolution, self.img_channels = c_dim, img_resolution, img_channels
+        self.compute_dtype = torch.float32
+        side = max(img_resolution, SMALLEST_INPUT)
+        self.register_buffer("to_input", resizer(img_resolution, side), persistent=False)
+        self.features = Features(features)
+        self.heads: Any = nn.ModuleList(
+            Head(self.features.widths[tap], side // reduction, min(channel_max, 64), c_dim)
+            for tap, reduction in zip(TAPS, REDUCTIONS, strict=True)
+        )
+
+    def raw_maps(self, img: Tensor) -> list[Tensor]:
+        img = resized(img, self.to_input) if self.img_resolution < SMALLEST_INPUT else img
+        return self.features(img, TAPS, self.compute_dtype)
+
+    def maps(self, img: Tensor) -> list[Tensor]:
+        return [head.standardised(x) for head, x in zip(self.heads, self.raw_maps(img), strict=True)]
+
+    def judge(
+        self, maps: Sequence[Tensor], c: Tensor | None, feature_pipe: Callable[[Tensor], Tensor] | None
+    ) -> Tensor:
+        maps = maps if feature_pipe is None else [feature_pipe(x) for x in maps]
+        return torch.cat([head(x, c) for head, x in zip(self.heads, maps, strict=True)], 1)
+
+    def forward(
+        self, img: Tensor, c: Tensor | None, feature_pipe: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        return self.judge(self.maps(img), c, feature_pipe)
