@@ -15,8 +15,8 @@ def main(**flags: Any) -> None:
     The built-in demo:
       python train.py --aug=dani --reject=qaddrs
     \b
-    A folder of photos, in a run that the same command continues after any interruption:
-      python train.py --data=photos --mirror=1 --aug=dani --reject=qaddrs --run-dir=runs/photos
+    Five minutes on a folder of photos, in a run that the same command continues after any interruption:
+      python train.py --data=photos --mirror=1 --cfg=quick --run-dir=runs/photos
     """
     from training.command import carry_out
 

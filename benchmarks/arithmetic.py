@@ -10,6 +10,7 @@ from benchmarks.synthetic import build_trainer
 from training.settings.config import Config
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+MANY = 2**20  # Iterations.
 CHANNELS, SIDE = 256, 32
 BATCH = {"cpu": 8, "cuda": 256}  # Enough to fill the device.
 
@@ -23,7 +24,7 @@ def flops_per_image(config: Config) -> float:
         graph.recompile()
         with FlopCounterMode(display=False) as counter:
             graph(*phase.rounds[0])
-        total += len(phase.rounds) * counter.get_total_flops() / phase.interval
+        total += len(phase.rounds) * counter.get_total_flops() * phase.runs(0, MANY) / MANY
     return total / config.experiment.batch_size
 
 

@@ -14,6 +14,9 @@ PROJECTED = {
 }
 
 
+QUICK = {"cfg": "quick", "resolution": 32, "cbase": None}
+
+
 def trainer_for(device="cpu", **flags):
     return build_trainer(config_for(**SMALL | flags), device)
 

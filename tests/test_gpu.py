@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from benchmarks.synthetic import random_batch
-from tests.builders import PROJECTED, gradient_of, set_p, trainer_for
+from tests.builders import PROJECTED, QUICK, gradient_of, set_p, trainer_for
 from tests.helpers import invoke, relative_error
 from tests.test_step import compiled_error
 from tests.train_helpers import ticks
@@ -18,7 +18,7 @@ def true_float32():
     tune_backend(trainer_for().execution)
 
 
-@pytest.mark.parametrize("backbone", [{}, {"cfg": "insgen"}, PROJECTED])
+@pytest.mark.parametrize("backbone", [{}, {"cfg": "insgen"}, PROJECTED, QUICK | {"without": ["warmup"]}])
 def test_graph_replay_trains_as_eager_does(backbone):
     flags = backbone | {
         "aug": ["dani"],

@@ -30,6 +30,15 @@ def backbone_flags(name, folder):
     return [*COMMON, *BACKBONES[name], f"--features-weights={weights}"]
 
 
+def quick_flags(folder):
+    """With random features, which need no download."""
+    import timm
+
+    weights = folder / "lite0.safetensors"
+    safetensors.torch.save_file(timm.create_model("efficientnet_lite0").state_dict(), weights)
+    return [*COMMON, "--cfg=quick", "--cmax=16", f"--features-weights={weights}"]
+
+
 def states(run_dir):
     return sorted(run_dir.glob("training-state-*.safetensors"))
 

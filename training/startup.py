@@ -79,11 +79,13 @@ def _run_rank(device: torch.device, plan: Plan) -> Path:
         )
         with loader:
             if experiment.own_sources:
-                trainer.attach(dataset)
+                with torch.no_grad():
+                    trainer.loss.attach(dataset)  # For the trial only, since the state is not yet restored.
                 trainer.begin(*loader.batch(0))
                 check_own_code(trainer)
             with _open_folder(plan, trainer) as folder:
-                recorder = _settle_in(plan, trainer, folder, scorer, notes, stop)
+                with stop.deferred():
+                    recorder = _settle_in(plan, trainer, loader, folder, scorer, notes)
                 finished = not stop.agreed() and _train(plan, trainer, loader, recorder, stop)
                 for line in messages.farewell(plan, trainer, folder, recorder.snapshots.shelf, finished):
                     folder.say(line)
@@ -110,39 +112,40 @@ def _initialise(config: Config, networks: dict[str, torch.nn.Module]) -> list[st
 def _settle_in(
     plan: Plan,
     trainer: Trainer,
+    loader: BatchLoader,
     folder: RunFolder,
     scorer: Scorer | None,
     notes: list[str],
-    stop: StopRequest,
 ) -> Recorder:
     """Restore the run's state, or save its first."""
-    with stop.deferred():
-        restored = checkpoints.restore(trainer, folder)
-        ledger = restored or Ledger()
-        if folder.writer and not trainer.finished:
-            room = disk.require_room(trainer, folder.path)
-            notes = notes if trainer.execution.total_kimg is None else [*notes, room]
-        folder.replace(OPTIONS_FILE, plan.config.to_json())  # First, since it makes the folder a run's.
-        if folder.writer:
-            folder.replace(training_set.FILE, training_set.record(plan.dataset, folder.path))
-        folder.rewind(ledger.log_lengths, trainer.images_shown, ledger.shelf.is_settled)
-        for line in [*messages.introduction(plan, trainer, folder, fresh=restored is None), *notes]:
-            folder.say(line)
-        recorder = Recorder(trainer, plan.dataset, folder, ledger, scorer)
-        if restored is None:
-            trainer.study(plan.dataset)
-            recorder.snapshots.write_first_pictures()
-            recorder.save_state()
+    restored = checkpoints.restore(trainer, folder)
+    ledger, has_length = restored or Ledger(), trainer.execution.total_kimg is not None
+    if folder.writer and not trainer.finished:
+        room = disk.require_room(trainer, folder.path)
+        notes = [*notes, room] if has_length else notes
+    folder.replace(OPTIONS_FILE, plan.config.to_json())  # First, since it makes the folder a run's.
+    if folder.writer:
+        folder.replace(training_set.FILE, training_set.record(plan.dataset, folder.path))
+    folder.rewind(ledger.log_lengths, trainer.images_shown, ledger.shelf.is_settled)
+    for line in [*messages.introduction(plan, trainer, folder, fresh=restored is None), *notes]:
+        folder.say(line)
+    if has_length and not trainer.finished:
+        trainer.attach(plan.dataset)
+        trainer.begin(*loader.batch(trainer.images_shown))
+        folder.say(length.forecast(trainer, worth_compiling(trainer)))
+    recorder = Recorder(trainer, plan.dataset, folder, ledger, scorer)
+    if restored is None:
+        trainer.study(plan.dataset)
+        recorder.snapshots.write_first_pictures()
+        recorder.save_state()
     return recorder
 
 
 def _train(plan: Plan, trainer: Trainer, loader: BatchLoader, recorder: Recorder, stop: StopRequest) -> bool:
     folder = recorder.folder
-    trainer.attach(plan.dataset)
     if not trainer.finished:
+        trainer.attach(plan.dataset)
         trainer.begin(*loader.batch(trainer.images_shown))
-        if trainer.execution.total_kimg is not None:
-            folder.say(length.forecast(trainer, worth_compiling(trainer)))
         accelerate(trainer, folder.say)
     if trainer.execution.total_kimg is None:
         trainer.execution = length.timed(trainer, recorder.ticks.clock.seconds, plan.began)

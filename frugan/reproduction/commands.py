@@ -19,7 +19,7 @@ def overview() -> Iterator[str]:
     for table in built_in_tables().values():
         cells = Selection.of(table, "full", Path()).cells()
         kimg = sum({cell.run_dir: cell.kimg for cell in cells}.values())
-        yield f"{table.name:<16}{len(cells):>6}{kimg:>12,.0f}  {table.title}"
+        yield f"{table.name:<16}{len(cells):>6}{f'{kimg:,.0f}' if kimg else 'timed':>12}  {table.title}"
 
 
 def details(table: Table) -> Iterator[str]:

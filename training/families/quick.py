@@ -76,9 +76,7 @@ class Quick(Family[Preset]):
         width = request.flag("cmax", WIDTH)
         least = 16 if request.data.resolution <= 64 else 32
         common = request.data.image_shape | {"channel_max": width}
-        return Architecture(
-            common | {"channel_min": min(width, least)}, common | {"features": FEATURES}
-        )
+        return Architecture(common | {"channel_min": min(width, least)}, common | {"features": FEATURES})
 
     def loss_arguments(self, request: Request[Preset]) -> Kwargs:
         if request.data.size < FEWEST_IMAGES:

@@ -39,6 +39,9 @@ LOSSES = {
     "Loss/pl_penalty": "Path-length penalty",
     "Loss/D/contrastive_real": "Contrastive loss on reals",
     "Loss/D/contrastive_fake": "Contrastive loss on fakes",
+    "Loss/G/anchor": "Error in redrawing the photos",
+    "Loss/G/patches": "Distance to the most similar real patches",
+    "Loss/G/repulsion": "Nearness to the photos",
     "Timing/sec_per_kimg": "Seconds per kimg",
 }
 #: Scores that differ in one of these cannot be compared, and get lines of their own.

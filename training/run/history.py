@@ -14,7 +14,8 @@ UNRANKED = ("memorization", "ppl")  # An untrained or a collapsed generator is b
 
 #: The statistics that Frugan's log and report have a place for. Any other is shown under its own name.
 USUAL = re.compile(
-    r"(Timing|Resources|Metrics)/.*|Loss/((scores|signs)/(real|fake)|[GD]/(loss|reg|contrastive\w*)|(r1|pl)_penalty)"
+    r"(Timing|Resources|Metrics)/.*|Loss/((scores|signs)/(real|fake)|(r1|pl)_penalty)"
+    r"|Loss/[GD]/(loss|reg|contrastive\w*|anchor|patches|repulsion)"
     r"|Progress/(tick|kimg|augment|overfit_p|eta|(dani|diffusion)_T|(mean_)?reject_N|nonfinite_steps)"
 )
 

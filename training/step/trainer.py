@@ -47,7 +47,7 @@ class Trainer:
         set_precision(self.loss, self.precision)
         set_precision(self.G_ema, self.precision)
 
-        self._draw_labels = draw_labels
+        self._draw_labels, self._attached = draw_labels, False
         self._seed = int(np.random.SeedSequence(self.experiment.random_seed).generate_state(1)[0])
         self._averaged = [
             b.view(-1) for name, b in self.loss.state_dict().items() if name.endswith(RUNNING_AVERAGES)
@@ -91,10 +91,14 @@ class Trainer:
                 self.loss.study(data)
             distributed.broadcast_(self.loss.state_dict().values())
             follow(self.G_ema, self.loss.G, 0)
+            self._attached = False
 
     @torch.no_grad()
     def attach(self, data: TrainingSet) -> None:
-        self.loss.attach(data)
+        """Call once the state is restored, and before any phase runs. It works again only after `study`."""
+        if not self._attached:
+            self.loss.attach(data)
+        self._attached = True
 
     def step(self, images: Tensor, labels: Tensor) -> None:
         """One iteration on this rank's share of the batch: uint8 images, and labels."""

@@ -98,7 +98,7 @@ class QuickLoss(GANLoss):
         """It needs no feature network, and so costs a third as much."""
         indices, code, c = self._anchors(2 * len(batch.z))
         errors = pyramid_errors(warp(self.G.texture(code, c), self.G.flow(code)) - self.bank.images(indices))
-        return errors.mean(), {"Quick/anchor": PIXEL_WEIGHT * errors}
+        return errors.mean(), {"Loss/G/anchor": PIXEL_WEIGHT * errors}
 
     def play(self, batch: Batch) -> tuple[dict[str, Tensor], Report]:
         """One pass of G and of the features serves both networks."""
@@ -126,7 +126,7 @@ class QuickLoss(GANLoss):
         g_loss = sum(
             (weights[name] * term.mean() for name, term in terms.items()), weights["adversary"] * adversarial
         )
-        return {"G": g_loss, "D": d_loss}, report | {f"Quick/{name}": term for name, term in terms.items()}
+        return {"G": g_loss, "D": d_loss}, report | {f"Loss/G/{name}": term for name, term in terms.items()}
 
     def _contest(
         self, batch: Batch, fake: Tensor, fake_maps: Sequence[Tensor]
