@@ -11,7 +11,7 @@ from training.loss.quick.codes import label_distances
 
 GRID = 8  # A map is cut into this many cells a side.
 PRINT_SIDE = 16
-MARGINS = (0.65, 0.7)  # In pixels and in features, as shares of the photos' own spacing.
+PIXEL_MARGIN, FEATURE_MARGIN = 0.65, 0.7  # As shares of the photos' own spacing.
 DUPLICATE = 0.125  # Photos nearer than this share of the typical distance are one picture.
 BANNED = 1e4
 
@@ -69,7 +69,7 @@ class Bank(nn.Module):
         self.register_buffer("pixel_prints", pixel_prints, persistent=False)
         self.register_buffer("feature_prints", feature_prints, persistent=False)
         self.register_buffer(
-            "spacings", torch.stack([_spacing(pixel_prints), _spacing(feature_prints)]), persistent=False
+            "spacings", torch.stack([_spacing(pixel_prints, 1), _spacing(feature_prints, 2)]), persistent=False
         )
 
     def images(self, indices: Tensor) -> Tensor:
@@ -99,27 +99,21 @@ class Bank(nn.Module):
 
     def nearness(self, images: Tensor, deepest: Tensor) -> Tensor:
         """[n]: how far each sample is inside the margins around its nearest photos."""
-        pairs = zip(_prints(images, deepest), (self.pixel_prints, self.feature_prints), strict=True)
-        nearest = [_distances(own, theirs).amin(1) for own, theirs in pairs]
-        depths = [
-            F.relu(margin - d / spacing)
-            for margin, d, spacing in zip(MARGINS, nearest, self.spacings, strict=True)
-        ]
-        return depths[0] + depths[1]
+        pixels, features = _prints(images, deepest)
+        # By absolute values. Under squares, G escapes a photo by adding one bright streak to a copy of it.
+        closest = (pixels.detach()[:, None] - self.pixel_prints).abs().sum(2).argmin(1)
+        in_pixels = (pixels - self.pixel_prints[closest]).abs().sum(1)
+        in_features = (2 - 2 * (features @ self.feature_prints.T).amax(1)).clamp(min=1e-8).sqrt()
+        return F.relu(PIXEL_MARGIN - in_pixels / self.spacings[0]) + F.relu(FEATURE_MARGIN - in_features / self.spacings[1])
 
 
 def _prints(images: Tensor, deepest: Tensor) -> tuple[Tensor, Tensor]:
-    return F.adaptive_avg_pool2d(images, PRINT_SIDE).flatten(1), F.normalize(
-        deepest.float().flatten(1), dim=1
-    )
+    small = F.adaptive_avg_pool2d(images.clamp(-1, 1), PRINT_SIDE)
+    return small.flatten(1), F.normalize(deepest.float().flatten(1), dim=1)
 
 
-def _distances(a: Tensor, b: Tensor) -> Tensor:
-    return (a.square().sum(1, keepdim=True) - 2 * a @ b.T + b.square().sum(1)).clamp(min=1e-8).sqrt()
-
-
-def _spacing(prints: Tensor) -> Tensor:
+def _spacing(prints: Tensor, norm: int) -> Tensor:
     """The median distance to the nearest different photo. If there is none, nothing is near."""
-    distances = _distances(prints, prints)
+    distances = torch.cdist(prints, prints, norm)
     apart = distances.where(distances > DUPLICATE * distances.mean(), torch.inf).fill_diagonal_(torch.inf)
     return apart.amin(1).median().nan_to_num(posinf=1e-8)
