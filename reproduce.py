@@ -99,8 +99,9 @@ run.params += MACHINE
 @table_options
 @click.option("--scale", type=click.Choice(SCALES), help="[default: full, unless only smoke has results]")
 @click.option("--format", "style", type=click.Choice(list(FORMATS)), default="markdown", show_default=True)
+@click.option("--each-seed", is_flag=True, help="Also list every seed, with its change from the baseline.")
 def report(table: str, **flags: Any) -> None:
-    """Print a table's results beside the published ones. Unfinished cells stay empty."""
+    """Print a table's results beside the published ones and the baselines. Unfinished cells stay empty."""
     print(commands.report(find_table(table), **flags), end="")
 
 

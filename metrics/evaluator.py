@@ -14,11 +14,12 @@ from torch import Tensor
 
 from dnnlib import UserError
 from metrics import memorization
+from metrics.density_coverage import density_coverage
 from metrics.detectors import THUMBNAILS, Detector, find_detector
 from metrics.features import Extractor, Request
 from metrics.frechet_distance import fit_gaussian, frechet_distance
 from metrics.inception_score import inception_score
-from metrics.kernel_distance import kernel_distance
+from metrics.kernel_distance import kernel_distance, whole_kernel_distance
 from metrics.perceptual_path_length import check_path_length, perceptual_path_length
 from metrics.precision_recall import precision_recall
 from metrics.ranks import on_first_rank
@@ -55,6 +56,7 @@ class Evaluator:
         repeats: int = 1,
         mirror: bool = False,  # Whether training mirrored its images, for the metrics that follow it.
         G: Any = None,  # A generator like those that will be scored, if any will.
+        held_out: ImageSet | None = None,  # Each comparison is also made with these.
         available: int | None = None,  # The size of a folder that will be scored.
         batch_size: int = BATCH_SIZE,
         verbose: bool = True,
@@ -68,6 +70,7 @@ class Evaluator:
         }
         if num_gen and available and num_gen > available:
             raise UserError(f"--num-gen={num_gen} is more than the {available} generated images")
+        self.held_out = held_out
         self._check(None, G)
         self.extractor = Extractor(chain(*map(self._detectors, self.metrics)), device, batch_size, verbose)
         self.pairs: list[str] = []  # The closest that `memorization` last found, with the files' names.
@@ -132,6 +135,7 @@ class Evaluator:
         notes: dict[Metric, Line] = {metric: {} for metric in self.metrics}
         with _full_float32():
             reals = self._real_features(real_sets)
+            unseen = self._real_features({metric: self._held_out_set(metric) for metric in self.metrics})
             for seed in self.seeds:
                 images = samples(seed)
                 requests = self._sample_requests()
@@ -153,6 +157,9 @@ class Evaluator:
                             )
                     else:
                         scores = self._compare(metric, fakes[0], reals.get(metric, [None])[0], seed)
+                        if metric in unseen:
+                            again = self._compare(metric, fakes[0], unseen[metric][0], seed)
+                            scores |= {f"holdout_{key}": value for key, value in again.items()}
                     repeats[metric].append({f"{metric.name}_{k}".rstrip("_"): v for k, v in scores.items()})
         seconds = time.monotonic() - start
         # Made on one rank, so that even the times agree.
@@ -173,6 +180,8 @@ class Evaluator:
             if reals is None and metric.needs_reference:
                 raise UserError(f"{metric.name} needs a reference set; name one with --data")
             metric.check_counts(self.counts[metric], 0 if reals is None else reals.num_originals)
+            if held_out := self._held_out_set(metric):
+                metric.check_counts(self.counts[metric], held_out.num_originals, "held-out")
             if reals is not None and (reals.num_channels, reals.resolution) != (channels, resolution):
                 raise ShapeMismatch(
                     f"the reference {reals.name} is {_describe(reals.num_channels, reals.resolution)}, "
@@ -183,6 +192,9 @@ class Evaluator:
         if metric.family == "memorization" and training_set is not None:
             return training_set
         return self.reference if metric.needs_reference else None
+
+    def _held_out_set(self, metric: Metric) -> ImageSet | None:
+        return self.held_out if metric.needs_reference and metric.family != "memorization" else None
 
     def _real_count(self, metric: Metric, reals: ImageSet) -> int:
         mirrored = metric.family == "memorization" or (metric.follows_mirror and self.mirror)
@@ -230,6 +242,10 @@ class Evaluator:
             return {"": on_first_rank(lambda: frechet_distance(fit_gaussian(fakes), reals))}
         if metric.family == "kernel":
             return {"": on_first_rank(partial(kernel_distance, fakes, reals, seed, self.device))}
+        if metric.family == "whole_kernel":
+            return {"": on_first_rank(partial(whole_kernel_distance, fakes, reals, self.device))}
+        if metric.family == "density_coverage":
+            return density_coverage(fakes.to(self.device), reals.to(self.device), self.verbose)
         return precision_recall(fakes.to(self.device), reals.to(self.device), self.verbose)
 
     def _examine(self, fakes: list[Tensor], reals: list[Tensor]) -> memorization.Findings:
@@ -252,6 +268,7 @@ class Evaluator:
             "num_gen": self.counts[metric],
             "num_real": 0 if reals is None else self._real_count(metric, reals),
             **({} if reals is None else _identify("reference", reals)),
+            **({"num_holdout": len(held_out)} if (held_out := self._held_out_set(metric)) else {}),
             "seed": self.seeds[0],
             "repeats": len(self.seeds),
         }

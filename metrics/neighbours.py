@@ -10,6 +10,7 @@ from metrics.ranks import in_blocks
 
 ROW_BLOCK = 1024
 COLUMN_BLOCK = 8192
+ROUNDING = 1e-5  # A bound on float32's error in a distance², relative to the point's norm².
 
 
 def squared_distances(rows: Tensor, points: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -38,3 +39,10 @@ def _nearest_in_block(probes: Tensor, points: Tensor, count: int, rows: range) -
         indices.append(best.indices + columns.start)
     best = torch.cat(distances, dim=1).topk(count, largest=False)
     return best.values.cpu(), torch.cat(indices, dim=1).gather(1, best.indices).cpu()
+
+
+def squared_radii(points: Tensor, neighbours: int, verbose: bool) -> Tensor:
+    radii = nearest(points, points, neighbours + 1, verbose)[0][:, -1]  # The first is the point itself.
+    # A point with that many duplicates has radius 0, and rounding must not put a further copy outside.
+    norms = torch.cat([block.float().square().sum(1) for block in points.split(ROW_BLOCK)])
+    return radii.to(points.device).maximum(norms * ROUNDING)

@@ -10,12 +10,23 @@ from dnnlib import UserError
 DINOV2_SIZES = ("small", "large")
 BATCH_SIZE = 32  # Images that a detector sees at once.
 
-Family = Literal["frechet", "kernel", "precision_recall", "inception_score", "memorization", "path_length"]
+Family = Literal[
+    "frechet",
+    "kernel",
+    "whole_kernel",
+    "density_coverage",
+    "precision_recall",
+    "inception_score",
+    "memorization",
+    "path_length",
+]
 
 # The fewest generated and reference images for which a family is defined. 0: it has no reference.
 FEWEST_IMAGES: dict[Family, tuple[int, int]] = {
     "frechet": (2, 2),
     "kernel": (2, 2),
+    "whole_kernel": (2, 2),
+    "density_coverage": (1, 6),  # A real and its five neighbours.
     "precision_recall": (4, 4),  # A point and its three neighbours.
     "inception_score": (20, 0),  # Ten splits; a split of one image always scores 1.
     "memorization": (1, 2),
@@ -46,9 +57,9 @@ class Metric:
     def needs_reference(self) -> bool:
         return FEWEST_IMAGES[self.family][1] > 0
 
-    def check_counts(self, generated: int, real: int) -> None:
+    def check_counts(self, generated: int, real: int, role: str = "reference") -> None:
         for kind, count, fewest in zip(
-            ("generated", "reference"), (generated, real), FEWEST_IMAGES[self.family], strict=True
+            ("generated", role), (generated, real), FEWEST_IMAGES[self.family], strict=True
         ):
             if count < fewest:
                 raise UserError(f"{self.name} needs at least {fewest} {kind} images, and has {count}")
@@ -62,6 +73,9 @@ METRICS = {
         Metric("fid_clip", "frechet", "clip"),
         Metric("fd_dinov2", "frechet", "dinov2"),
         Metric("kid50k_full", "kernel", "inception", max_real=1_000_000),
+        Metric("kd_dinov2", "whole_kernel", "dinov2", num_gen=5_000, max_real=10_000),
+        Metric("kd_clip", "whole_kernel", "clip", num_gen=5_000, max_real=10_000),
+        Metric("dc_dinov2", "density_coverage", "dinov2", num_gen=5_000, max_real=10_000),
         Metric("pr50k3_full", "precision_recall", "vgg", max_real=200_000),
         Metric("is50k", "inception_score", "inception"),
         Metric("memorization", "memorization", "dinov2", num_gen=5_000),
@@ -99,6 +113,8 @@ def headline(line: Mapping[str, Any]) -> float | None:
         case "precision_recall":
             precision, recall = results[f"{name}_precision"], results[f"{name}_recall"]
             return -2 * precision * recall / (precision + recall) if precision + recall else 0.0
+        case "density_coverage":
+            return -results[f"{name}_coverage"]
         case "memorization" | "path_length":
             return None
         case _:

@@ -118,7 +118,7 @@ def test_sizes_lengths_and_protocols_are_the_papers(resolved, name):
         assert score.data is None  # The reference is then the whole set.
         if name.startswith("qaddrs"):
             assert score.repeats == (3 if low_shot else 5)
-            assert (score.metrics == ("fid5k_full",) or score.num_gen == 5000) == low_shot
+            assert (score.metrics == ("fid5k_full", "fid50k_full") or score.num_gen == 5000) == low_shot
 
 
 def test_every_published_score_is_in_its_table_and_no_other_is():

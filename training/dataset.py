@@ -37,6 +37,7 @@ class ImageFolderDataset:
     `verify=True` decodes every image first and leaves out those that fail. `verify=False` reads a sample
     of headers, which is enough for a dry run. `value_range` gives black and white for images of more than
     8 bits, and by default follows their values. `keep_samples` and `unfiltered` are those of `open_images`.
+    `held_out` are places among the readable images, which are left out before `max_size` chooses.
     """
 
     def __init__(
@@ -52,6 +53,7 @@ class ImageFolderDataset:
         value_range: depth.ValueRange | None = None,
         keep_samples: bool = False,
         unfiltered: bool = False,
+        held_out: Sequence[int] | None = None,
     ) -> None:
         if resolution is not None and not is_resolution(resolution):
             raise UserError(f"--resolution={resolution} is not {RESOLUTION_RULE}")
@@ -66,7 +68,9 @@ class ImageFolderDataset:
         self._facts, self._faults = (survey.inspect if verify else survey.glance)(self._files)
         refuse_if_many(self._faults, len(self._facts) + len(self._faults), self.path)
         self._names = [name for name in self._files.image_names if name not in self._faults]
-        self._chosen = _choose_subset(len(self._names), max_size, random_seed)
+        self._held_out = np.intersect1d(np.array(held_out or (), np.int64), np.arange(len(self._names)))
+        rest = np.setdiff1d(np.arange(len(self._names)), self._held_out)
+        self._chosen = rest[_choose_subset(len(rest), max_size, random_seed)]
 
         # Shape and classes come from the whole set, so that a subset trains the same networks.
         sides = {side for facts in self._facts.values() for side in (facts.width, facts.height)}
@@ -91,11 +95,17 @@ class ImageFolderDataset:
 
     def whole(self) -> "ImageFolderDataset":
         """Without `max_size` and `xflip`, and without checking every image again."""
-        whole = copy.copy(self)
-        whole.xflip, whole._chosen = False, np.arange(len(self._names))
+        return self._only(np.arange(len(self._names)))
+
+    def held_out(self) -> "ImageFolderDataset | None":
+        return self._only(self._held_out) if len(self._held_out) else None
+
+    def _only(self, positions: np.ndarray) -> "ImageFolderDataset":
+        part = copy.copy(self)
+        part.xflip, part._chosen, part._held_out = False, positions, positions[:0]
         for cached in ("content_hash", "classes_in_use"):
-            vars(whole).pop(cached, None)
-        return whole
+            vars(part).pop(cached, None)
+        return part
 
     def image(self, index: int) -> np.ndarray:
         """uint8 [C, H, W], as a read-only view. Safe to call from several threads."""
@@ -171,7 +181,8 @@ class ImageFolderDataset:
         lines += self._describe_labels()
         shape = f"{self.resolution}x{self.resolution} {'grey' if self.num_channels == 1 else 'RGB'}"
         mirrored = f", {len(self):,} with mirroring" if self.xflip else ""
-        return [*lines, f"Using {self.num_originals:,} of them at {shape}{mirrored}"]
+        held = f"; {len(self._held_out):,} others are held out" if len(self._held_out) else ""
+        return [*lines, f"Using {self.num_originals:,} of them at {shape}{mirrored}{held}"]
 
     def _positions(self, indices: Indices) -> np.ndarray:
         """Where the images are among the readable ones."""
@@ -220,5 +231,5 @@ def _choose_subset(available: int, size: int | None, seed: int) -> np.ndarray:
     if size is None:
         return np.arange(available)
     if not 1 <= size <= available:
-        raise UserError(f"--subset={size} must be from 1 to {available}, the number of readable images")
+        raise UserError(f"--subset={size} must be from 1 to {available}, the number of images to train on")
     return np.sort(np.random.RandomState(seed % 2**32).permutation(available)[:size])

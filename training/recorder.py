@@ -9,6 +9,7 @@ from training.dataset import ImageFolderDataset
 from training.models.snapshot_keeper import SnapshotKeeper
 from training.report.keeper import ReportKeeper
 from training.run import checkpoints, run_files
+from training.run.holdout import HoldoutProbe
 from training.run.ledger import Ledger
 from training.run.run_folder import RunFolder
 from training.run.scorer import Scorer
@@ -32,7 +33,8 @@ class Recorder:
         self.snapshots = SnapshotKeeper(trainer, dataset, folder, ledger.shelf, scorer)
         self.report = ReportKeeper(trainer, dataset, folder, self.snapshots.grid)
         self.saved_at = self.refreshed_at = time.monotonic()
-        self._picture = LivePicture()
+        self._picture, held_out = LivePicture(), dataset.held_out()
+        self._probe = HoldoutProbe(trainer, dataset, held_out) if held_out else dict
 
     def start_clock(self) -> None:
         self.report.prepare()
@@ -46,7 +48,7 @@ class Recorder:
         self.saved_at = time.monotonic()
 
     def end_tick(self) -> None:
-        self.ticks.end_tick()
+        self.ticks.end_tick(self._probe)
         checkpoints.require_finite(self.trainer)
 
     def write_snapshot(self, going_on: bool) -> None:

@@ -34,6 +34,7 @@ class TrainingSet:
         self._subset: dict[str, Any] = {
             "max_size": record.get("max_size"),
             "random_seed": record.get("random_seed") or 0,
+            "held_out": record.get("held_out"),
         }
         self._mirrored = bool(record.get("xflip"))
 
@@ -62,16 +63,16 @@ class TrainingSet:
                 return self._open_unchanged(path)
         if self.path and user_path(path).resolve() == Path(self.path).resolve():
             if self.hash:  # It has changed, so the same seed would pick another subset.
-                self._subset["max_size"] = None
+                self._subset.update(max_size=None, held_out=None)
             return ImageFolderDataset(path, **self._whole)
         return None
 
     def subset_of(self, whole: ImageFolderDataset) -> ImageFolderDataset | None:
-        """Those that `--subset` chose, if not all."""
+        """Those that `--subset` and `--holdout` left, if not all."""
         size = self._subset["max_size"]
         return (
             ImageFolderDataset(whole.path, **self._whole, **self._subset)
-            if size and size < len(whole)
+            if (size and size < len(whole)) or self._subset["held_out"]
             else None
         )
 

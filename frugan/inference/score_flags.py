@@ -23,7 +23,7 @@ OPTIONS = [
     click.option(
         "--dinov2",
         type=click.Choice(DINOV2_SIZES),
-        help="The model behind fd_dinov2 and memorization.  [default: large]",
+        help="The model behind memorization and the *_dinov2 metrics.  [default: large]",
     ),
     click.option(
         "--mirror",

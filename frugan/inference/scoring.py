@@ -59,7 +59,7 @@ class ScoreOptions:
             "--prefetch only downloads; give it no flags but --metrics and --dinov2": self.prefetch
             and (scoring or self.gpus > 1 or self.mirror is not None),
             "give either --network or --generated": not self.prefetch and sources != 1,
-            "--dinov2 has no effect without fd_dinov2 or memorization": self.dinov2
+            "--dinov2 has no effect without a metric that uses DINOv2": self.dinov2
             and not any(metric.detector == "dinov2" for metric in metrics),
             "--resize needs --data or --generated": self.resize and not (self.data or self.generated),
             "--range needs --data": self.value_range and not self.data,
@@ -122,7 +122,8 @@ def _score_network(device: torch.device, options: ScoreOptions) -> list[Line]:
     shape = (G.img_channels, G.img_resolution, G.img_resolution)
     reference, training_set = _find_sets(options, networks)
     mirror = record.get("xflip") if options.mirror is None else options.mirror
-    evaluator = _evaluator(options, reference, device, shape, mirror, G=G)
+    held_out = training_set.held_out() if training_set else None
+    evaluator = _evaluator(options, reference, device, shape, mirror, G=G, held_out=held_out)
     labels = evaluator.label_source(G.c_dim, training_set)
 
     folder, run_dir = options.outdir, networks.path.parent
@@ -160,7 +161,7 @@ def _find_sets(
         other = _open_data(options, shape, G.c_dim, trained.value_range)
         has_labels = other is not None and other.label_dim == G.c_dim
         return other, None if has_labels else trained.open()
-    return reference, trained.subset_of(reference) if "memorization" in options.metrics else None
+    return reference, trained.subset_of(reference)
 
 
 def _open_data(

@@ -131,10 +131,10 @@ class Selection:
         recipe = f"{row.recipe}-{_digest([row.train, dataset.subset, *row.own_sources])}"
         return Cell(row, dataset, seed, self.outdir / collection / dataset.name / recipe / f"seed{seed}")
 
-    def results(self, row: Row, dataset: DataSet) -> list[Values]:
-        """Of the planned seeds only, though another table may have trained more of this recipe."""
-        found = (self.cell(row, dataset, seed).result() for seed in self.planned_seeds)
-        return [values for values in found if values is not None]
+    def results(self, row: Row, dataset: DataSet) -> dict[int, Values]:
+        """By seed. Of the planned ones only, though another table may have trained more of this recipe."""
+        found = {seed: self.cell(row, dataset, seed).result() for seed in self.planned_seeds}
+        return {seed: values for seed, values in found.items() if values is not None}
 
 
 def _digest(settings: object) -> str:

@@ -61,7 +61,7 @@ def run(runner: Runner, dry_run: bool, sbatch: Sequence[str] | None) -> None:
     print(f"\n{markdown(selection)}", end="")
 
 
-def report(table: Table, scale: str | None, outdir: Path, style: str, **filters: Any) -> str:
+def report(table: Table, scale: str | None, outdir: Path, style: str, each_seed: bool, **filters: Any) -> str:
     """With no `scale`, the full one, unless only a smoke test has results."""
     if not outdir.is_dir():
         raise UserError(f"there is no folder {outdir}; give --outdir as it was given to run")
@@ -69,4 +69,4 @@ def report(table: Table, scale: str | None, outdir: Path, style: str, **filters:
     with_results = (
         each for each in selections for row in each.rows for data in each.datasets if each.results(row, data)
     )
-    return FORMATS[style](next(with_results, selections[0]))
+    return FORMATS[style](next(with_results, selections[0]), each_seed)

@@ -48,6 +48,7 @@ class RowEntry(_Entry):
     recipe: FolderName
     id: Annotated[str, AfterValidator(_printable)] | None = None
     name: str | None = None
+    baseline: str | None = None
     score: str = ""
     published: dict[str, list[float]] = {}
 

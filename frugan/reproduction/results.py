@@ -1,10 +1,11 @@
-"""A table's finished cells as means and deviations, beside the published values."""
+"""A table's finished cells as means and deviations, beside the published values and each row's baseline."""
 
 import statistics
 from dataclasses import dataclass
 
 from dnnlib import UserError
-from frugan.reproduction.cells import Selection
+from frugan.reproduction import intervals
+from frugan.reproduction.cells import Selection, Values
 from frugan.reproduction.tables import DataSet, Row
 
 
@@ -15,6 +16,9 @@ class Entry:
     quantity: str
     runs: int
     samples: list[float]  # One for each run; with a single run, one for each evaluation.
+    by_seed: dict[int, float]
+    baseline: Row | None
+    changes: dict[int, float]  # From the baseline, for the seeds that both have.
 
     @property
     def mean(self) -> float | None:
@@ -22,10 +26,16 @@ class Entry:
 
     @property
     def deviation(self) -> float | None:
-        if len(self.samples) < 2:
-            return None
-        mean = statistics.fmean(self.samples)  # statistics.stdev fails on a score that is not finite.
-        return (sum((x - mean) ** 2 for x in self.samples) / (len(self.samples) - 1)) ** 0.5
+        return intervals.deviation(self.samples) if len(self.samples) > 1 else None
+
+    @property
+    def change(self) -> float | None:
+        return statistics.fmean(self.changes.values()) if self.changes else None
+
+    @property
+    def margin(self) -> float | None:
+        """Half the width of the 95% interval around `change`."""
+        return intervals.half_width(list(self.changes.values()))
 
     @property
     def published(self) -> float | None:
@@ -50,15 +60,22 @@ def entries(selection: Selection) -> list[list[Entry]]:
             and not any(entry.samples for entry in own)
             and selection.rows == selection.table.rows
         ):
-            known = selection.results(own[0].row, own[0].dataset)[0]
+            known = next(iter(selection.results(own[0].row, own[0].dataset).values()))
             raise UserError(f"{own[0].row.name} has no result {key!r}; it has {', '.join(known)}")
     return table
 
 
 def _entries(selection: Selection, row: Row, dataset: DataSet) -> list[Entry]:
-    runs, found = selection.results(row, dataset), []
+    baseline = next((each for each in selection.table.rows if each.id == row.baseline), None)
+    runs, others = selection.results(row, dataset), selection.results(baseline, dataset) if baseline else {}
+    found = []
     for quantity, key in selection.table.quantities.items():
-        having = [values[key] for values in runs if key in values]
-        samples = having[0] if len(having) == 1 else [statistics.fmean(each) for each in having]
-        found.append(Entry(row, dataset, quantity, len(runs), samples))
+        own, theirs = _means(runs, key), _means(others, key)
+        samples = runs[next(iter(own))][key] if len(own) == 1 else list(own.values())
+        changes = {seed: value - theirs[seed] for seed, value in own.items() if seed in theirs}
+        found.append(Entry(row, dataset, quantity, len(runs), samples, own, baseline, changes))
     return found
+
+
+def _means(runs: dict[int, Values], key: str) -> dict[int, float]:
+    return {seed: statistics.fmean(values[key]) for seed, values in runs.items() if key in values}

@@ -9,7 +9,15 @@ LABEL = "SMOKE TEST, NOT A REPRODUCTION: tiny networks, 16 images of training an
 TRAIN = parse_flags("--resolution=32 --batch=4 --kimg=0.016 --tick=0.008 --snap=100 --metrics=none")
 SCORE = parse_flags("--metrics=fd_dinov2 --dinov2=small --num-gen=8 --repeats=2")
 QUANTITIES = {"FD-DINOv2": "fd_dinov2"}
-FULL_SCALE_ONLY = ("--batch-gpu", "--compile", "--minutes", "--dinov2", "--num-gen", "--metrics-data")
+FULL_SCALE_ONLY = (
+    "--batch-gpu",
+    "--compile",
+    "--minutes",
+    "--holdout",
+    "--dinov2",
+    "--num-gen",
+    "--metrics-data",
+)
 
 
 def shrink(table: Table) -> Table:

@@ -61,6 +61,7 @@ class Row:
     id: str
     name: str
     recipe: str  # Rows with one recipe share their runs, also between the tables of a file.
+    baseline: str | None  # The id of the row that it is compared with.
     train: Flags
     score: Flags  # For calc_metrics.py. Empty if the table only reads the training log.
     published: dict[tuple[str, str], float]  # By quantity and data set.
@@ -175,6 +176,7 @@ def _row(entry: RowEntry, table: TableEntry, document: RecipeFile) -> Row:
         id=entry.id or entry.recipe,
         name=entry.name or document.recipes[entry.recipe].name or entry.recipe,
         recipe=entry.recipe,
+        baseline=_baseline(entry, list(lineage), table),
         train=train,
         score=parse_flags(table.score) | parse_flags(entry.score),
         published={
@@ -183,6 +185,18 @@ def _row(entry: RowEntry, table: TableEntry, document: RecipeFile) -> Row:
             for dataset, value in zip(table.datasets, values, strict=True)
         },
     )
+
+
+def _baseline(entry: RowEntry, lineage: list[str], table: TableEntry) -> str | None:
+    """Unless it is given: the first row with the same recipe, or else with the nearest that it extends."""
+    if entry.baseline is not None:
+        if entry.baseline not in (row.id or row.recipe for row in table.rows if row is not entry):
+            raise ValueError(
+                f"the baseline {entry.baseline!r} of {entry.recipe} is no other row of its table"
+            )
+        return entry.baseline
+    firsts = (next((row for row in table.rows if row.recipe == recipe), entry) for recipe in lineage)
+    return next((row.id or row.recipe for row in firsts if row is not entry), None)
 
 
 def _check_flags(flags: Flags, recipe: str) -> None:

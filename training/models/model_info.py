@@ -97,6 +97,7 @@ SETTINGS: dict[str, Callable[[Any], bool]] = {
     "path": _is_text,
     "max_size": _is_whole,
     "random_seed": _is_whole,
+    "held_out": lambda places: _is_list(places, _is_whole),
     "value_range": lambda value: value == "full" or (_is_pair(value) and value[0] < value[1]),
 }
 ENTRIES: dict[str, Callable[[Any], bool]] = {

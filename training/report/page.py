@@ -5,6 +5,7 @@ import io
 import math
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ MOST_EXTRAS = 40
 LOSSLESS_UP_TO = 64  # Pixels. Small pictures are shown enlarged, where JPEG's blocks would mislead.
 
 CONTROLS = (  # Title, the statistics that may hold it, and values that its axis spans.
+    ("D's score on training reals, less that on held-out ones", ("Loss/scores/gap",), (0,)),
     ("η, the mean sign of D's scores on reals", ("Loss/signs/real",), (0, 1)),
     ("p, the controller's response", ("Progress/overfit_p", "Progress/augment"), (0, 1)),
     ("T, the steps of noise", ("Progress/dani_T", "Progress/diffusion_T"), (0,)),
@@ -146,7 +148,11 @@ def _curves(runs: Sequence[Run], names: Sequence[str], dashed: bool = False) -> 
 
 def _score_chart(runs: Sequence[Run]) -> Chart | None:
     reals, fakes = _curves(runs, ["Loss/scores/real"]), _curves(runs, ["Loss/scores/fake"], dashed=True)
-    return chart("D's scores on reals (solid) and fakes (dashed)", [*reals, *fakes], spans=(0,))
+    unseen = [replace(each, dots=True) for each in _curves(runs, ["Loss/scores/holdout"]) if each.points]
+    held = ", held-out reals (dots)" if unseen else ""
+    return chart(
+        f"D's scores on reals (solid){held} and fakes (dashed)", [*reals, *unseen, *fakes], spans=(0,)
+    )
 
 
 def _metric_charts(runs: Sequence[Run]) -> Iterator[Chart | None]:

@@ -1,6 +1,7 @@
 """Read what a run has logged. No torch here, and NVIDIA's run folders read alike."""
 
 import json
+import math
 import re
 import statistics
 from pathlib import Path
@@ -14,7 +15,7 @@ UNRANKED = ("memorization", "ppl")  # An untrained or a collapsed generator is b
 
 #: The statistics that Frugan's log and report have a place for. Any other is shown under its own name.
 USUAL = re.compile(
-    r"(Timing|Resources|Metrics)/.*|Loss/((scores|signs)/(real|fake)|(r1|pl)_penalty)"
+    r"(Timing|Resources|Metrics)/.*|Loss/((scores|signs)/(real|fake|holdout|gap)|(r1|pl)_penalty)"
     r"|Loss/[GD]/(loss|reg|contrastive\w*|anchor|patches|repulsion)"
     r"|Progress/(tick|kimg|augment|overfit_p|eta|(dani|diffusion)_T|(mean_)?reject_N|nonfinite_steps)"
 )
@@ -93,6 +94,10 @@ def summary(run_dir: Path) -> dict[str, float]:
         name: statistics.fmean([tick.get(name, 0) for tick in log], lengths)
         for name in filter(is_extra, log[-1])
     }
+    if gaps := [
+        tick["Loss/scores/gap"] for tick in log[-math.ceil(len(log) / 4) :] if "Loss/scores/gap" in tick
+    ]:
+        extras["holdout_gap"] = statistics.fmean(gaps)  # Over the last quarter.
     return extras | {
         "kimg": ends[-1],
         "sec_per_kimg": speed,

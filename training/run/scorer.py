@@ -53,6 +53,7 @@ class Scorer:
             seed=experiment.random_seed,
             mirror=training_set.xflip,
             G=G,
+            held_out=training_set.held_out(),
             **execution.metrics_kwargs,
         )
 

@@ -1,6 +1,7 @@
 """What each tick writes: its line, its statistics, and advice when training looks unwell."""
 
 import time
+from collections.abc import Callable
 
 import psutil
 import torch
@@ -45,8 +46,8 @@ class TickReporter:
         into_tick = self.trainer.images_shown - self.clock.tick_start_images
         return self.clock.tick == 0 or into_tick >= round(self.trainer.execution.kimg_per_tick * 1000)
 
-    def end_tick(self) -> None:
-        """All ranks call this together."""
+    def end_tick(self, probe: Callable[[], dict[str, float]]) -> None:
+        """All ranks call this together. `probe` gives further values, and its time counts as maintenance."""
         trainer, clock = self.trainer, self.clock
         stats = trainer.stats.take()  # Waits for the device, so it comes before the clock.
         maintenance, self._ended = self._started - self._ended, time.monotonic()
@@ -63,7 +64,8 @@ class TickReporter:
             "Timing/maintenance_sec": maintenance,
             "Resources/cpu_mem_gb": psutil.Process().memory_info().rss / GIGABYTE,
             "Resources/peak_gpu_mem_gb": self._take_peak_gpu_memory() / GIGABYTE,
-        } | trainer.status()
+        }
+        values |= trainer.status() | probe()
         for phase in trainer.phases:
             if (milliseconds := phase.last_milliseconds()) is not None:
                 values[f"Timing/{phase.name}"] = milliseconds
@@ -113,6 +115,9 @@ def _line(values: dict[str, float], nonfinite_steps: int) -> str:
         "augment": f"{values['Progress/augment']:.3f}",
     }
     fields |= {short: f"{values[name]:<4.0f}" for name, short in SHORT_NAMES.items() if name in values}
+    if {"Loss/scores/holdout", "Loss/scores/fake"} <= values.keys():
+        scores = (values[f"Loss/scores/{kind}"] for kind in ("real", "holdout", "fake"))
+        fields["real/holdout/fake"] = "/".join(f"{score:+.2f}" for score in scores)
     fields |= {name: f"{value:<8.4g}" for name, value in values.items() if history.is_extra(name)}
     if nonfinite_steps:
         fields["nonfinite"] = str(nonfinite_steps)

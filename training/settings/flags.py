@@ -39,6 +39,9 @@ _EXPERIMENT = [
     ),
     option("--cond", bool, "Condition on the labels [default: 0]"),
     option("--subset", COUNT, "Train on this many of the images [default: all]"),
+    option(
+        "--holdout", click.IntRange(2, 10_000), "Keep this many images out of training, to score against", "N"
+    ),
     option("--mirror", bool, "Add a mirrored copy of each image [default: 0]"),
     option("--seed", click.IntRange(0, 2**32 - 1), "Random seed [default: 0]", "N"),
     option("--batch", SAMPLES, "Total batch, over all devices", "N"),

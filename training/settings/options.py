@@ -28,6 +28,7 @@ READ_ELSEWHERE = {
     "range",
     "cond",
     "subset",
+    "holdout",
     "mirror",
     "cfg",
     "resume",
@@ -283,7 +284,7 @@ def _describe(given: Mapping[str, Any], data_name: str, ranks: int) -> str:
 
     cfg, source = preset_name(given), given.get("resume")
     methods = [*given.get("aug", ()), *given.get("loss", ())]
-    parts = [data_name, *switched("cond"), *valued("subset"), *switched("mirror")]
+    parts = [data_name, *switched("cond"), *valued("subset", "holdout"), *switched("mirror")]
     parts += [f"auto{ranks}" if cfg == "auto" else cfg, *valued("gamma", "kimg", "minutes", "batch")]
     parts += [own_names.parse(name).attribute if own_names.is_own(name) else name for name in methods]
     parts += valued("p", "target")

@@ -15,7 +15,7 @@ from dnnlib.flags import Kwargs
 from dnnlib.paths import user_path
 from training import families
 from training.augment.catalogue import PIPES
-from training.data import demo
+from training.data import demo, holdout
 from training.data.depth import NO_DEEP_IMAGES
 from training.dataset import ImageFolderDataset
 from training.families.family import DataFacts, Machine, Source
@@ -103,7 +103,7 @@ def _start(
     given: Kwargs, read_source: Callable[[str], Source], machine: Callable[[], Machine], verify: bool
 ) -> tuple[Config, ImageFolderDataset]:
     chosen = defaults.preset_for_machine(given, machine)
-    kwargs = {
+    kwargs: Kwargs = {
         "path": given.get("data") or str(demo.pictures()),
         "resolution": given.get("resolution"),
         "use_labels": given.get("cond", False),
@@ -141,8 +141,18 @@ def _start(
     if "resolution" in chosen:
         kwargs["resolution"] = chosen["resolution"]
         dataset = ImageFolderDataset(**kwargs, verify=False)
+    if count := given.get("holdout"):  # Any will do until the images have been read.
+        if count >= len(dataset.whole()):
+            raise UserError(
+                f"--holdout={count} would leave none of the {len(dataset.whole())} images to train on"
+            )
+        dataset = ImageFolderDataset(**kwargs, verify=False, held_out=range(count))
     config = configure(dataset, "")
     if verify:
+        if count:  # At one size, so that runs of any size hold out the same images.
+            small: Kwargs = kwargs | {"resolution": holdout.RESOLUTION}
+            every = ImageFolderDataset(**small).whole()
+            kwargs["held_out"] = holdout.choose(every.image, len(every), count)
         dataset = ImageFolderDataset(**kwargs)
         if "range" in given and not dataset.has_deep_images:
             raise UserError(NO_DEEP_IMAGES)

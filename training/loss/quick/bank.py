@@ -69,7 +69,9 @@ class Bank(nn.Module):
         self.register_buffer("pixel_prints", pixel_prints, persistent=False)
         self.register_buffer("feature_prints", feature_prints, persistent=False)
         self.register_buffer(
-            "spacings", torch.stack([_spacing(pixel_prints, 1), _spacing(feature_prints, 2)]), persistent=False
+            "spacings",
+            torch.stack([_spacing(pixel_prints, 1), _spacing(feature_prints, 2)]),
+            persistent=False,
         )
 
     def images(self, indices: Tensor) -> Tensor:
@@ -104,7 +106,9 @@ class Bank(nn.Module):
         closest = (pixels.detach()[:, None] - self.pixel_prints).abs().sum(2).argmin(1)
         in_pixels = (pixels - self.pixel_prints[closest]).abs().sum(1)
         in_features = (2 - 2 * (features @ self.feature_prints.T).amax(1)).clamp(min=1e-8).sqrt()
-        return F.relu(PIXEL_MARGIN - in_pixels / self.spacings[0]) + F.relu(FEATURE_MARGIN - in_features / self.spacings[1])
+        return F.relu(PIXEL_MARGIN - in_pixels / self.spacings[0]) + F.relu(
+            FEATURE_MARGIN - in_features / self.spacings[1]
+        )
 
 
 def _prints(images: Tensor, deepest: Tensor) -> tuple[Tensor, Tensor]:
