@@ -19,7 +19,7 @@ SET_SIZE = 100
 def config_for(
     resolution: int, channels: int = 3, label_dim: int = 0, ranks: int = 1, **flags: Any
 ) -> Config:
-    flags = {"data": "unused", "metrics": [], "kimg": 25000} | {
+    flags = {"data": "unused", "metrics": [], "cfg": "auto"} | {
         name: value for name, value in flags.items() if value is not None
     }
     execution = resolve_execution(flags, resolution, ranks)
@@ -45,6 +45,7 @@ class _Noise:
 
     shape: tuple[int, ...]
     classes: int
+    num_originals = SET_SIZE
 
     def __len__(self) -> int:
         return SET_SIZE

@@ -57,6 +57,8 @@ class Phase:
 
 
 class TrainingSet(Protocol):
+    @property
+    def num_originals(self) -> int: ...  # Any images after these are their mirror images.
     def __len__(self) -> int: ...
     def images(self, indices: Any) -> Any: ...  # NumPy uint8 [n, C, H, W]
     def labels(self, indices: Any) -> Any: ...  # NumPy float32 [n, c_dim]

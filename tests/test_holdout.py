@@ -52,7 +52,7 @@ def test_versions_of_a_photo_stay_on_one_side(count):
     changes = [
         lambda photo: ImageEnhance.Brightness(photo).enhance(0.6),
         lambda photo: ImageOps.mirror(photo.convert("L").convert("RGB")),
-        lambda photo: photo.crop((6, 2, 60, 56)).resize((64, 64)),
+        lambda photo: photo.crop((11, 3, 59, 51)).resize((64, 64)),
     ]
     photos = [
         Image.fromarray(x.transpose(1, 2, 0)).resize((64, 64), Image.BICUBIC) for x in random_images(18, 8)

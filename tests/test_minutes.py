@@ -68,6 +68,14 @@ def test_each_family_takes_minutes(family, tmp_path):
     assert options(tmp_path / "run")["total_kimg"] > 0
 
 
+def test_slow_decoding_sets_the_pace(tmp_path, monkeypatch):
+    monkeypatch.setattr("training.loader.MAX_RESIDENT_BYTES", 0)
+    loading = pace.loading
+    monkeypatch.setattr(pace, "loading", lambda trainer, loader, _: loading(trainer, loader, 0) and 25)
+    invoke("train", *TINY, "--minutes=1", "--workers=1", "--run-dir=run")
+    assert options(tmp_path / "run")["total_kimg"] <= 0.008
+
+
 def test_minutes_and_kimg_conflict():
     assert "conflicts" in refusal("train", "--minutes=1", "--kimg=1")
 
@@ -106,4 +114,6 @@ def test_prefetch_on_a_login_node_serves_the_gpu_run_too(monkeypatch):
     monkeypatch.setattr("metrics.evaluator.prefetch", lambda names, _: list(names))
     flags = [f"--data={demo.pictures()}", "--prefetch"]
     assert invoke("train", *flags).stdout.splitlines()[:-1] == ["Ready: features", "Ready: fid50k_full"]
+    assert "fid50k_full" in invoke("train", *flags, "--target=0.5").stdout
+    assert "On a CPU the default is --cfg=quick" in refusal("train", flags[0], "--target=0.5")
     assert invoke("train", *flags, "--cfg=quick").stdout.splitlines()[:-1] == ["Ready: features"]

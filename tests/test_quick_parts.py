@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import safetensors.torch
 import timm
@@ -15,9 +16,9 @@ from torch_utils.muon import Muon
 from torch_utils.ops.depthwise import halving_depthwise
 from torch_utils.ops.warping import pixel_centres, resized, resizer, warp
 from training.loss.quick import alignment, codes
-from training.loss.quick.bank import Bank
+from training.loss.quick.bank import Bank, choose_anchors
 from training.networks.quick_features import Features
-from training.networks.quick_generator import LOOK, Mapping
+from training.networks.quick_generator import LOOK, Generator, Mapping
 from training.step.acceleration import compile_phase
 
 
@@ -112,6 +113,34 @@ def test_patches_come_from_the_same_place_and_class_but_not_from_the_nearest_pho
     torch.testing.assert_close(
         bank.patch_errors([sample[None]], torch.eye(2)[:1])[0], torch.stack(errors).mean()
     )
+
+
+def test_with_label_vectors_a_copy_is_still_no_target():
+    maps, years = torch.randn(30, 3, 16, 16), 2000 + 10 * torch.randn(30, 40)
+    bank = Bank(torch.zeros(30, 3, 32, 32, dtype=torch.uint8), years, [(3, 16, 16)], torch.float32)
+    bank.levels[0].store(0, maps)
+    assert 0.6 < bank.patch_errors([maps[:4]], years[:4]).min() < 0.95  # One unrelated photo would give 1.13.
+
+
+def test_measurements_of_any_size_leave_g_in_range():
+    G, years = Generator(2, 32, 3, 16), 2000 + 20 * torch.randn(8, 2)
+    G.mapping.scaled.fit(years)
+    assert G(torch.randn(8, G.z_dim), years).detach().std() < 2
+
+
+@pytest.mark.parametrize("originals", [300, 5000])
+def test_anchors_are_different_photos_and_reach_every_class(originals):
+    class Mirrored:
+        num_originals = originals
+
+        def __len__(self):
+            return 2 * originals
+
+        def labels(self, indices):
+            return np.eye(2)[(indices % originals == 7).astype(int)]
+
+    anchors = choose_anchors(Mirrored(), 512)
+    assert len(set(anchors)) == 512 and 7 in anchors and len(set(anchors % originals)) == min(originals, 511)
 
 
 def test_only_samples_near_a_photo_are_repelled(stocked):

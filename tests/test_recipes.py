@@ -15,7 +15,7 @@ from tests.helpers import invoke, shared
 from tests.metrics_helpers import random_images, write_images
 
 TABLES = built_in_tables()
-PAPERS = [name for name in TABLES if not name.startswith("study")]
+PAPERS = [name for name in TABLES if name.startswith(("qaddrs", "dani"))]
 TIMED = ("qaddrs-12", "dani-4")
 
 

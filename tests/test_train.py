@@ -50,8 +50,9 @@ def test_the_demo_writes_nvidias_run_folder(tmp_path):
     ).stdout
     (run_dir,) = tmp_path.glob("00042-faces-auto1-*-dani-*")
     assert "built-in demo" in output.splitlines()[0]
-    assert str(run_dir / "fakes000000_080.png") in output.splitlines()[-3]
-    assert str(run_dir / "report.html") in output.splitlines()[-2]
+    assert str(run_dir / "fakes000000_080.png") in output.splitlines()[-4]
+    assert str(run_dir / "report.html") in output.splitlines()[-3]
+    assert "The samples cover" in output.splitlines()[-2]
     assert "--data=" in output.splitlines()[-1]
     assert (run_dir / "log.txt").read_text() == output
     for name in ("training_options.json", "reals.png", "fakes_init.png", "events.out.tfevents.*"):

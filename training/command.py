@@ -1,7 +1,6 @@
 """What `train.py` and `frugan.train` do. torch is imported late, so that a dry run is instant."""
 
 import time
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +20,14 @@ def carry_out(flags: dict[str, Any]) -> Path | None:
     if dry_run and prefetch:
         raise UserError("--dry-run conflicts with --prefetch")
     set_torch_defaults()
+    if prefetch:
+        plans = _plans_to_prefetch(flags)
+        from training import startup
+
+        startup.prefetch(plans)
+        return None
     began = time.time()
-    plan = replace(
-        make_plan(flags, _read_source, partial(_machine, flags), not (dry_run or prefetch)), began=began
-    )
+    plan = replace(make_plan(flags, _read_source, partial(_machine, flags), verify=not dry_run), began=began)
     _check_own_code(plan)
     if dry_run:
         print(plan.config.to_json())
@@ -35,16 +38,23 @@ def carry_out(flags: dict[str, Any]) -> Path | None:
 
     from training import startup
 
-    if prefetch:
-        plans = [plan]
-        if "cfg" in plan.config.chosen and flags["device"] != "cpu":  # This may be a cluster's login node.
-            with suppress(UserError):
-                plans.append(
-                    make_plan(flags, _read_source, lambda: Machine(has_gpu=True, cores=1), verify=False)
-                )
-        startup.prefetch(plans)
-        return None
     return startup.start(plan)
+
+
+def _plans_to_prefetch(flags: dict[str, Any]) -> list[Plan]:
+    """This may be a cluster's login node, so also the run that the command would start with a GPU."""
+    plans = []
+    for has_gpu in (False, True) if flags["device"] in (None, "auto") else (flags["device"] == "cuda",):
+        try:
+            plans.append(
+                make_plan(flags, _read_source, partial(Machine, has_gpu, default_threads()), verify=False)
+            )
+        except UserError as error:
+            fault = error
+    if not plans:
+        raise fault
+    _check_own_code(plans[0])
+    return plans
 
 
 def _machine(flags: dict[str, Any]) -> Machine:

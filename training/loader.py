@@ -45,13 +45,14 @@ class BatchLoader:
         self._device = torch.device(device)
         self._image_shape = (dataset.num_channels, dataset.resolution, dataset.resolution)
         self._images: torch.Tensor | Prefetcher
+        self.batches_ahead = 0
         if dataset.num_originals * np.prod(self._image_shape) <= MAX_RESIDENT_BYTES:
             self._images = self._decode_all()
         else:
             workers = workers or min(DEFAULT_WORKERS, default_threads())
-            self._capacity = max(MIN_BATCHES_AHEAD, IMAGES_AHEAD_PER_WORKER * workers // self._share)
+            self.batches_ahead = max(MIN_BATCHES_AHEAD, IMAGES_AHEAD_PER_WORKER * workers // self._share)
             self._queued: deque[int] = deque()  # The positions of the batches being decoded.
-            self._images = Prefetcher(dataset, self._share, self._capacity, workers)
+            self._images = Prefetcher(dataset, self._share, self.batches_ahead, workers)
 
     def __enter__(self) -> Self:
         return self
@@ -114,7 +115,7 @@ class BatchLoader:
         return images
 
     def _top_up(self, prefetcher: Prefetcher, first_position: int) -> None:
-        while len(self._queued) < self._capacity:
+        while len(self._queued) < self.batches_ahead:
             self._queued.append(first_position + len(self._queued) * self._batch_size)
             prefetcher.put(self._indices(self._queued[-1]))
 

@@ -63,6 +63,11 @@ class Recorder:
             self.save_state()  # First, since a scheduler's grace may be short.
             self.report.write_exhibits(self.snapshots.write_interim(), self.ticks.clock.seconds, going_on)
 
+    def score(self) -> None:
+        start = time.monotonic()
+        self.snapshots.score()
+        self.ticks.count_scoring(time.monotonic() - start)
+
     def tidy(self) -> None:
         """Once a snapshot and its state are written, the rest of the folder follows."""
         self.snapshots.tidy()

@@ -48,7 +48,11 @@ def prefetch(plans: list[Plan]) -> None:
         paths += evaluator.prefetch(execution.metrics, execution.metrics_kwargs.get("dinov2", "large"))
         if not experiment.finetune_from:
             paths += FAMILIES[experiment.family].fetch_pretrained(experiment.D_kwargs, config.flags)
-    print(*[f"Ready: {path}" for path in paths], "This run needs no network from here on.", sep="\n")
+    print(
+        *[f"Ready: {path}" for path in dict.fromkeys(paths)],
+        "This run needs no network from here on.",
+        sep="\n",
+    )
 
 
 def _run_rank(device: torch.device, plan: Plan) -> Path:
@@ -142,13 +146,13 @@ def _settle_in(
 
 
 def _train(plan: Plan, trainer: Trainer, loader: BatchLoader, recorder: Recorder, stop: StopRequest) -> bool:
-    folder = recorder.folder
+    folder, clock = recorder.folder, recorder.ticks.clock
     if not trainer.finished:
         trainer.attach(plan.dataset)
         trainer.begin(*loader.batch(trainer.images_shown))
         accelerate(trainer, folder.say)
     if trainer.execution.total_kimg is None:
-        trainer.execution = length.timed(trainer, recorder.ticks.clock.seconds, plan.began)
+        trainer.execution = length.timed(trainer, loader, clock.seconds - clock.scoring_seconds, plan.began)
         if folder.writer:
             room = disk.require_room(trainer, folder.path)
             folder.replace(OPTIONS_FILE, replace(plan.config, execution=trainer.execution).to_json())

@@ -79,7 +79,7 @@ def _score(recorder: Recorder, stop: StopRequest) -> bool:
         with stop.deferred(False):
             if stop.agreed():
                 return False
-            recorder.snapshots.score()
+            recorder.score()
         recorder.save_state()
         recorder.tidy()
     return True

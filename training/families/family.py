@@ -137,6 +137,8 @@ class Family(Generic[OwnPreset]):
     why_unused: ClassVar[Mapping[str, str]] = {}  # For flags that a user might expect to act.
     #: Whether `--batch` leaves the preset's pass size as it is.
     keeps_pass_size: ClassVar[bool] = True
+    #: Whether fine-tuning keeps what the source draws, so that the EMA needs no ramp.
+    finetuning_keeps_samples: ClassVar[bool] = True
     why_no_fp16: ClassVar[str | None] = None
     smoke_flags: ClassVar[str] = ""  # What shrinks its networks for `reproduce.py --scale=smoke`.
     #: The flags that a model file decides when fine-tuning, and the argument of D that each sets.

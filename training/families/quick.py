@@ -64,6 +64,7 @@ class Quick(Family[Preset]):
         FEATURES_WEIGHTS,
         option("--without", CommaList(), f"Ablation of quick: any of {', '.join(PARTS)}"),
     )
+    finetuning_keeps_samples = False  # The codes and the warps are made anew.
     why_no_fp16 = "the values of --cfg=quick are not bounded, and can overflow fp16"
     smoke_flags = "--cmax=16"
     decided_by_file: ClassVar = {"cmax": "channel_max"}

@@ -11,7 +11,7 @@ from dnnlib import UserError
 from torch_utils.ops.warping import resized, resizer
 from training.networks import spectral
 from training.networks.quick_features import Features
-from training.networks.quick_generator import LEAK, RESOLUTIONS
+from training.networks.quick_generator import LEAK, RESOLUTIONS, LabelScale
 
 TAPS, REDUCTIONS = (1, 2, 4), (4, 8, 16)
 SMALLEST_INPUT = 128
@@ -47,7 +47,7 @@ class Head(nn.Module):
             x = layer(x) if index else layer(x) + self.position.to(x.dtype).permute(2, 0, 1)
             x = F.leaky_relu(F.batch_norm(x, None, None, scale, bias, training=True), LEAK)
         whole = self.whole(x).flatten(1).float()
-        if whole.shape[1] > 1 and c is not None:  # Projection (Miyato and Koyama, ICLR 2018).
+        if c is not None:  # Projection (Miyato and Koyama, ICLR 2018).
             whole = whole[:, :1] + (whole[:, 1:] * c).sum(1, keepdim=True)
         return torch.cat([self.local(x).flatten(1).float(), whole.expand(-1, WHOLE_WEIGHT)], 1)
 
@@ -74,7 +74,7 @@ class Discriminator(nn.Module):
         self.compute_dtype = torch.float32
         side = max(img_resolution, SMALLEST_INPUT)
         self.register_buffer("to_input", resizer(img_resolution, side), persistent=False)
-        self.features = Features(features)
+        self.features, self.scaled = Features(features), LabelScale(c_dim)
         self.heads: Any = nn.ModuleList(
             Head(self.features.widths[tap], side // reduction, min(channel_max, 64), c_dim)
             for tap, reduction in zip(TAPS, REDUCTIONS, strict=True)
@@ -91,6 +91,7 @@ class Discriminator(nn.Module):
         self, maps: Sequence[Tensor], c: Tensor | None, feature_pipe: Callable[[Tensor], Tensor] | None
     ) -> Tensor:
         maps = maps if feature_pipe is None else [feature_pipe(x) for x in maps]
+        c = self.scaled(c) if self.c_dim else None
         return torch.cat([head(x, c) for head, x in zip(self.heads, maps, strict=True)], 1)
 
     def forward(

@@ -25,11 +25,37 @@ LEAK = 0.2
 FLOW_RATE = 0.01  # Adam's steps are this much smaller for the warp.
 
 
+def are_classes(labels: Tensor) -> bool:
+    return labels.is_meta or bool(((labels == 0) | (labels == 1)).all())
+
+
+class LabelScale(nn.Module):
+    """Brings measurements, such as ages, to about the size of a one-hot class."""
+
+    mean: Tensor
+    gain: Tensor
+
+    def __init__(self, c_dim: int) -> None:
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(c_dim), persistent=c_dim > 0)
+        self.register_buffer("gain", torch.ones(c_dim), persistent=c_dim > 0)
+
+    def fit(self, labels: Tensor) -> None:
+        if not are_classes(labels):
+            deviations = labels.std(0) * labels.shape[1] ** 0.5
+            self.mean.copy_(labels.mean(0))
+            self.gain.copy_(torch.where(deviations > 0, 1 / deviations, 0))
+
+    def forward(self, c: Tensor) -> Tensor:
+        return (c - self.mean) * self.gain
+
+
 class Mapping(nn.Module):
     """From a direction and a label to a code. It is fitted before training, and holds no photo's code."""
 
     def __init__(self, c_dim: int) -> None:
         super().__init__()
+        self.scaled = LabelScale(c_dim)
         self.linear = nn.Linear(LOOK + c_dim, LOOK + SHAPE)
         self.deep = nn.Sequential(
             *(nn.Linear(LOOK + c_dim, MAPPING_WIDTH), nn.SiLU()),
@@ -38,7 +64,7 @@ class Mapping(nn.Module):
         )
 
     def forward(self, direction: Tensor, c: Tensor) -> Tensor:
-        x = torch.cat([F.normalize(direction, dim=1), c], 1) * LOOK**0.5
+        x = torch.cat([F.normalize(direction, dim=1), self.scaled(c)], 1) * LOOK**0.5
         return self.linear(x) + self.deep(x)
 
 
@@ -127,7 +153,9 @@ class Generator(nn.Module):
 
     def texture(self, code: Tensor, c: Tensor) -> Tensor:
         trim, dtype = self.trim, self.compute_dtype
-        look = code[:, :LOOK] if trim.embedding is None else code[:, :LOOK] + c @ trim.embedding
+        look = code[:, :LOOK]
+        if trim.embedding is not None:
+            look = look + self.mapping.scaled(c) @ trim.embedding
         gains = (1 + 0.3 * F.linear(look, trim.gains)).to(dtype)[:, :, None, None].split(self.widths, 1)
         stem = F.linear(look * (2 * LOOK) ** -0.5, self.kernels["stem"])
         x = stem.to(dtype).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)

@@ -14,6 +14,7 @@ class Clock:
     tick: int = 0  # The next to be written.
     tick_start_images: int = 0
     seconds: float = 0.0
+    scoring_seconds: float = 0.0  # Of those.
     refresh_seconds: float = 0.0  # How long the last snapshot, with its state and report, took to write.
 
 

@@ -42,6 +42,9 @@ class TickReporter:
         self._started += seconds
         self.clock.refresh_seconds = seconds
 
+    def count_scoring(self, seconds: float) -> None:
+        self.clock.scoring_seconds += seconds
+
     def tick_ends(self) -> bool:
         into_tick = self.trainer.images_shown - self.clock.tick_start_images
         return self.clock.tick == 0 or into_tick >= round(self.trainer.execution.kimg_per_tick * 1000)

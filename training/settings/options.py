@@ -159,6 +159,7 @@ def resolve_experiment(
     if source:
         _require_same_kind(source, cfg)
         architecture = family.adopt(source, architecture, given)
+    starts_good = source is not None and family.finetuning_keeps_samples
     experiment = Experiment(
         description=_describe(given, data.name, execution.num_gpus),
         training_set_kwargs=data.kwargs,
@@ -176,7 +177,7 @@ def resolve_experiment(
         G_lr=flag("glr", preset.lr),
         D_lr=flag("dlr", preset.d_lr or preset.lr),
         ema_kimg=flag("ema_kimg", preset.ema_kimg or ema_kimg_for(batch)),
-        ema_rampup=None if source or ("ema_kimg" in given and not preset.always_ramps) else EMA_RAMPUP,
+        ema_rampup=None if starts_good or ("ema_kimg" in given and not preset.always_ramps) else EMA_RAMPUP,
         ada_target=flag("target", preset.target) if adaptive else preset.target,
         ada_kimg=flag("ada_kimg", ada_kimg) if adaptive else ada_kimg,
         adaptive=adaptive,

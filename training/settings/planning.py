@@ -147,7 +147,14 @@ def _start(
                 f"--holdout={count} would leave none of the {len(dataset.whole())} images to train on"
             )
         dataset = ImageFolderDataset(**kwargs, verify=False, held_out=range(count))
-    config = configure(dataset, "")
+    try:
+        config = configure(dataset, "")
+    except UserError as error:
+        if "cfg" not in chosen:
+            raise
+        raise UserError(
+            f"{error}. On a CPU the default is --cfg={chosen['cfg']}; NVIDIA's is --cfg=auto"
+        ) from error
     if verify:
         if count:  # At one size, so that runs of any size hold out the same images.
             small: Kwargs = kwargs | {"resolution": holdout.RESOLUTION}

@@ -5,10 +5,12 @@ import time
 from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import count, islice
 
 import torch
 
 from torch_utils import distributed
+from training.loader import BatchLoader
 from training.step.trainer import Trainer
 
 MOST_REPEATS = 200
@@ -23,9 +25,11 @@ PASSES_PER_ITERATION = (
 class Pace:
     phases: list[tuple[Callable[[int, int], int], float]]  # How often each runs, and its seconds.
     overhead: float
+    loading: float = 0  # Of a batch. Other processes do it meanwhile.
 
     def seconds(self, first: int, end: int) -> float:
-        return (end - first) * self.overhead + sum(runs(first, end) * each for runs, each in self.phases)
+        work = (end - first) * self.overhead + sum(runs(first, end) * each for runs, each in self.phases)
+        return max(work, (end - first) * self.loading)
 
     def reach(self, first: int, seconds: float) -> int:
         """The iteration that is reached from `first` in that time."""
@@ -42,6 +46,16 @@ def measure(trainer: Trainer, seconds: float) -> Pace:
     trainer.iteration = iteration
     times, overhead = distributed.broadcast_object((times, overhead))
     return Pace([(phase.runs, each) for phase, each in zip(trainer.phases, times, strict=True)], overhead)
+
+
+def loading(trainer: Trainer, loader: BatchLoader, seconds: float) -> float:
+    """The seconds in which a batch is decoded, once those that lay ready are used up."""
+    positions = count(trainer.images_shown, trainer.experiment.batch_size)
+    for position in islice(positions, loader.batches_ahead):
+        loader.batch(position)
+    return distributed.broadcast_object(
+        _typical(lambda: loader.batch(next(positions)), seconds, trainer.device)
+    )
 
 
 def guess(trainer: Trainer) -> Pace:

@@ -3,17 +3,38 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from frugan_core.loss import TrainingSet
 from training.loss.quick.codes import label_distances
+from training.networks.quick_generator import are_classes
 
 GRID = 8  # A map is cut into this many cells a side.
 PRINT_SIDE = 16
 PIXEL_MARGIN, FEATURE_MARGIN = 0.65, 0.7  # As shares of the photos' own spacing.
 DUPLICATE = 0.125  # Photos nearer than this share of the typical distance are one picture.
 BANNED = 1e4
+NEAREST_VECTORS = 16  # Patches come from a sample's class, or from this many photos with the nearest labels.
+
+
+def choose_anchors(data: TrainingSet, count: int) -> np.ndarray:
+    """From each class in turn, and a photo's mirror image only after its class's other photos."""
+    if count == len(data):
+        return np.arange(count)
+    random, originals = np.random.RandomState(0), data.num_originals
+    photos = random.permutation(originals)
+    first = (photos + originals * random.randint(2, size=originals)) % len(data)
+    order = np.concatenate([first, (first + originals) % len(data)])[: len(data)]
+    labels = (data.labels(part) for part in np.split(order, range(1024, len(order), 1024)))
+    classes = np.concatenate(
+        [part.argmax(1) if part.shape[1] else np.zeros(len(part), int) for part in labels]
+    )
+    by_class = classes.argsort(kind="stable")
+    turns = np.arange(len(order)) - np.searchsorted(classes[by_class], classes[by_class])
+    return np.sort(order[by_class[turns.argsort(kind="stable")[:count]]])
 
 
 class Level(nn.Module):
@@ -59,6 +80,7 @@ class Bank(nn.Module):
         super().__init__()
         self.register_buffer("pixels", pixels, persistent=False)
         self.register_buffer("labels", labels, persistent=False)
+        self._nearest_labels = min(2 if are_classes(labels) else NEAREST_VECTORS, len(labels))
         self.levels: Any = nn.ModuleList(Level(len(pixels), shape, dtype) for shape in shapes)
 
     def finish(self) -> None:
@@ -90,9 +112,11 @@ class Bank(nn.Module):
             level.cells @ own.detach().mT * level.inverse_norms
             for level, own in zip(self.levels, cells, strict=True)
         ]
-        penalties = BANNED * label_distances(c, self.labels).T
+        distances = label_distances(c, self.labels).T
+        reach = distances.topk(self._nearest_labels, dim=0, largest=False).values[-1]
+        penalties = BANNED * (distances > reach + 1e-3)
         whole = likeness[-1].mean(0) - penalties
-        penalties = penalties + BANNED / 2 * (whole == whole.amax(0))
+        penalties = penalties + 2 * BANNED * (whole == whole.amax(0))
         errors = []
         for level, own, scores in zip(self.levels, cells, likeness, strict=True):
             places = torch.arange(GRID**2, device=own.device)[:, None]

@@ -34,8 +34,9 @@ def make_codes(small: Tensor, flows: Tensor, aligned: Tensor) -> tuple[Tensor, T
 
 def label_distances(c: Tensor, labels: Tensor) -> Tensor:
     """[len(c), len(labels)], squared, in units of their mean among `labels`."""
+    c, labels = c - labels.mean(0), labels - labels.mean(0)  # Years would drown in rounding.
     squares = c.square().sum(1, keepdim=True) - 2 * c @ labels.T + labels.square().sum(1)
-    return squares / (2 * (labels - labels.mean(0)).square().sum(1).mean()).clamp(min=1e-6)
+    return squares / (2 * labels.square().sum(1).mean()).clamp(min=1e-6)
 
 
 def fit_mapping(mapping: Mapping, codes: Tensor, labels: Tensor, mixed: int, dtype: torch.dtype) -> None:

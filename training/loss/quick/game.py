@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,7 +10,7 @@ from torch import Tensor
 from frugan_core.loss import Batch, GANLoss, Learner, Objective, Phase, Report, TrainingSet
 from torch_utils.ops.warping import warp
 from training.loss.quick import alignment, codes
-from training.loss.quick.bank import Bank
+from training.loss.quick.bank import Bank, choose_anchors
 from training.networks.quick_generator import FLOW, LOOK, SHAPE, jittered
 
 WARM_ITERATIONS = 400
@@ -49,6 +48,8 @@ class QuickLoss(GANLoss):
 
     def study(self, data: TrainingSet) -> None:
         pixels, labels = self._anchor_photos(data)
+        self.G.mapping.scaled.fit(labels)
+        self.D.scaled.fit(labels)
         D, views, small, moments = self.D, [], [], []
         for part in pixels.split(CHUNK):
             images = part / 127.5 - 1
@@ -158,7 +159,7 @@ class QuickLoss(GANLoss):
         return indices, jittered(self.codes[indices], noise), self.bank.labels[indices]
 
     def _anchor_photos(self, data: TrainingSet) -> tuple[Tensor, Tensor]:
-        indices = np.arange(len(self.codes)) * len(data) // len(self.codes)
+        indices = choose_anchors(data, len(self.codes))
         pixels, labels = (torch.from_numpy(each) for each in (data.images(indices), data.labels(indices)))
         return pixels.to(self.codes.device), labels.to(self.codes.device)
 
