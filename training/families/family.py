@@ -140,6 +140,7 @@ class Family(Generic[OwnPreset]):
     #: Whether fine-tuning keeps what the source draws, so that the EMA needs no ramp.
     finetuning_keeps_samples: ClassVar[bool] = True
     why_no_fp16: ClassVar[str | None] = None
+    cpu_compiles_from: ClassVar[float] = 50e6  # Pixels shown to each process, from which that is repaid.
     smoke_flags: ClassVar[str] = ""  # What shrinks its networks for `reproduce.py --scale=smoke`.
     #: The flags that a model file decides when fine-tuning, and the argument of D that each sets.
     decided_by_file: ClassVar[Mapping[str, str]] = {}

@@ -66,6 +66,7 @@ class Quick(Family[Preset]):
     )
     finetuning_keeps_samples = False  # The codes and the warps are made anew.
     why_no_fp16 = "the values of --cfg=quick are not bounded, and can overflow fp16"
+    cpu_compiles_from = 250e6
     smoke_flags = "--cmax=16"
     decided_by_file: ClassVar = {"cmax": "channel_max"}
 

@@ -20,7 +20,6 @@ from training.step.phases import PhaseStep
 from training.step.trainer import Trainer
 
 # Compilation takes minutes. These are the lengths from which it is repaid, per rank.
-CPU_BREAK_EVEN_PIXELS = 50e6
 GPU_BREAK_EVEN_ITERATIONS = 5000
 BREAK_EVEN_MINUTES = {"cpu": 30, "cuda": 20}
 
@@ -50,7 +49,7 @@ def worth_compiling(trainer: Trainer) -> bool:
     images = trainer.execution.total_images
     if trainer.device.type == "cuda":
         return images / trainer.experiment.batch_size >= GPU_BREAK_EVEN_ITERATIONS
-    return images * trainer.G_ema.img_resolution**2 / world_size() >= CPU_BREAK_EVEN_PIXELS
+    return images * trainer.G_ema.img_resolution**2 / world_size() >= trainer.family.cpu_compiles_from
 
 
 def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
