@@ -9,7 +9,8 @@ from training.report import page
 from training.run import history, run_files
 from training.run.ledger import Shelf
 from training.run.run_folder import RunFolder
-from training.settings.planning import Plan, own_flags
+from training.settings.continuing import own_flags
+from training.settings.planning import Plan
 from training.step.trainer import Trainer
 
 

@@ -21,6 +21,7 @@ from training import families
 from training.augment.catalogue import AUGPIPES, PIPES
 from training.settings.own_names import NameList
 
+PATH_FLAGS = ("data", "metrics_data", "features_weights")
 REJECTIONS = {"qaddrs": "qaddrs.loss.QADDRSLoss"}
 
 #: Where the run lives, and what this call does.

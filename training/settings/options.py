@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from dnnlib import UserError
+from dnnlib.cluster import launched_place
 from dnnlib.flags import Flags, Kwargs
 from metrics.registry import check_names
 from training import families
@@ -293,3 +294,12 @@ def _describe(given: Mapping[str, Any], data_name: str, ranks: int) -> str:
     if source:
         parts.append(source if source == "noresume" else f"resume{source if source.isalnum() else 'custom'}")
     return "-".join(parts + valued("freezed"))
+
+
+def ranks_of(given: Kwargs) -> int:
+    place = launched_place()
+    if place is None or place.world_size == 1:
+        return given.get("gpus", 1)
+    if given.get("gpus", place.world_size) != place.world_size:
+        raise UserError(f"--gpus={given['gpus']}, but {place.launcher} started {place.world_size} processes")
+    return place.world_size
