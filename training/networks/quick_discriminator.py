@@ -7,11 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dnnlib import UserError
 from torch_utils.ops.warping import resized, resizer
 from training.networks import spectral
 from training.networks.quick_features import Features
-from training.networks.quick_generator import LEAK, RESOLUTIONS, LabelScale
+from training.networks.quick_generator import LEAK, LabelScale, require_resolution
 
 TAPS, REDUCTIONS = (1, 2, 4), (4, 8, 16)
 SMALLEST_INPUT = 128
@@ -61,8 +60,7 @@ class Discriminator(nn.Module):
         self, c_dim: int, img_resolution: int, img_channels: int, features: str, channel_max: int = 256
     ) -> None:
         super().__init__()
-        if img_resolution not in RESOLUTIONS:
-            raise UserError(f"--cfg=quick needs a power of two from 32 to 512 pixels, not {img_resolution}")
+        require_resolution(img_resolution)
         self.init_kwargs = {
             "c_dim": c_dim,
             "img_resolution": img_resolution,

@@ -25,6 +25,11 @@ LEAK = 0.2
 FLOW_RATE = 0.01  # Adam's steps are this much smaller for the warp.
 
 
+def require_resolution(side: int) -> None:
+    if side not in RESOLUTIONS:
+        raise UserError(f"--cfg=quick needs a power of two from 32 to 512 pixels, not {side}")
+
+
 def are_classes(labels: Tensor) -> bool:
     return labels.is_meta or bool(((labels == 0) | (labels == 1)).all())
 
@@ -109,8 +114,7 @@ class Generator(nn.Module):
         channel_min: int = 16,
     ) -> None:
         super().__init__()
-        if img_resolution not in RESOLUTIONS:
-            raise UserError(f"--cfg=quick needs a power of two from 32 to 512 pixels, not {img_resolution}")
+        require_resolution(img_resolution)
         self.init_kwargs = {
             "c_dim": c_dim,
             "img_resolution": img_resolution,

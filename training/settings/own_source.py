@@ -38,7 +38,7 @@ def find(module: str) -> ModuleSpec | None:
 def sources(name: OwnName) -> Sources:
     """What the class's behaviour rests on: its part of its module, and the user's modules which that imports.
 
-    Comments, docstrings and layout are left out, and so are the module's other classes and functions.
+    Comments, docstrings and layout are left out, and so are the module's names that it does not use.
     """
     PathFinder.invalidate_caches()
     spec = find(name.module)
