@@ -38,7 +38,8 @@ def check_own_code(trainer: Trainer) -> None:
             term.register_hook(reached.append)
         return term
 
-    before, steps = _python_state(trainer), int(loss.controller.iterations)
+    alive: list[Tensor] = []
+    before, steps = _python_state(trainer, alive), int(loss.controller.iterations)
     with own_code.blaming(names), ExitStack() as stack:
         for pipe in pipes:
             stack.enter_context(pipe.register_forward_hook(watch))
@@ -61,7 +62,7 @@ def check_own_code(trainer: Trainer) -> None:
                 "super().d_objective returns, or override d_penalty or reduce_d_loss instead"
             )
         trainer.status()
-        after = _python_state(trainer)
+        after = _python_state(trainer, alive)
     if idle:
         raise UserError(f"{type(idle.pop()).__name__} is never called; has this D any features?")
     if changed := [name for name in after if before.get(name) != after[name]]:
@@ -82,8 +83,8 @@ def _check_output(pipe: Pipe, x: Tensor, output: Any) -> None:
             raise UserError(f"{type(pipe).__name__} passes no gradient back, so G could not learn")
 
 
-def _python_state(trainer: Trainer) -> dict[str, Any]:
-    """What the training state does not hold."""
+def _python_state(trainer: Trainer, alive: list[Tensor]) -> dict[str, Any]:
+    """What the training state does not hold. `alive` keeps its tensors, or a new one could reuse an id."""
     state: dict[str, Any] = {
         "the state of Python's random": random.getstate(),
         "the state of NumPy's random": pickle.dumps(np.random.get_state()),
@@ -96,5 +97,6 @@ def _python_state(trainer: Trainer) -> dict[str, Any]:
                 state[key] = [*state.get(key, ()), repr(value)]
             elif isinstance(value, torch.Tensor):  # Outside the buffers, not even a change in place is saved.
                 saved = name in module._buffers
+                alive.append(value)
                 state[key] = [*state.get(key, ()), (id(value), saved or value._version)]
     return state
