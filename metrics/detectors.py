@@ -72,6 +72,24 @@ def timm_network(name: str, state: dict[str, Tensor], **options: Any) -> nn.Modu
     return network
 
 
+class _TokenLinear(nn.Linear):
+    """On a CPU, a 1×1 convolution. oneDNN runs that, and on AMD's cores is twice as fast as MKL's product."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_cpu or x.ndim != 3:
+            return super().forward(x)
+        return F.conv2d(x[:, None].movedim(3, 1), self.weight[:, :, None, None], self.bias).movedim(1, 3)[
+            :, 0
+        ]
+
+
+def _with_token_linears(transformer: nn.Module) -> nn.Module:
+    for module in transformer.modules():
+        if type(module) is nn.Linear:
+            module.__class__ = _TokenLinear
+    return transformer
+
+
 # Each of the next five maps uint8 images [B, 3, H, W] to named outputs [B, width].
 
 
@@ -114,7 +132,7 @@ class Clip(nn.Module):
         with torch.device("meta"):
             clip = open_clip.CLIP(**open_clip.get_model_config("ViT-B-32-quickgelu"))
         clip.load_state_dict(load_file(path), assign=True)
-        self.network = clip.visual
+        self.network = _with_token_linears(clip.visual)
         self.mean_std = open_clip.OPENAI_DATASET_MEAN, open_clip.OPENAI_DATASET_STD
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
@@ -137,7 +155,7 @@ class Dinov2(nn.Module):
         scale = (INPUT_SIZE // self.PATCH + 0.1) / self.TRAINED_GRID
         patches = F.interpolate(grid, scale_factor=scale, mode="bicubic").flatten(2).mT
         state["pos_embed"] = torch.cat([class_token, patches], dim=1)
-        self.network = timm_network(name, state, img_size=INPUT_SIZE)
+        self.network = _with_token_linears(timm_network(name, state, img_size=INPUT_SIZE))
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         return {"features": self.network(normalize(resize_like_pillow(images), *IMAGENET_MEAN_STD))}

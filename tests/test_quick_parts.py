@@ -13,7 +13,7 @@ from benchmarks.synthetic import random_batch
 from tests.builders import QUICK, phase_named, set_p, trainer_for
 from tests.helpers import relative_error
 from torch_utils.muon import Muon
-from torch_utils.ops.depthwise import halving_depthwise
+from torch_utils.ops.frozen_layers import halving_depthwise
 from torch_utils.ops.warping import pixel_centres, resized, resizer, warp
 from training.loss.quick import alignment, codes
 from training.loss.quick.bank import Bank, choose_anchors
@@ -35,10 +35,11 @@ def test_a_muon_step_is_the_gradients_polar_factor_at_the_rate(shape):
 
 
 @pytest.mark.parametrize(("size", "side"), [(3, 8), (3, 7), (5, 8), (5, 7)])
-def test_the_fast_depthwise_gradient_is_pytorchs(size, side):
+@pytest.mark.parametrize("padded", [True, False])
+def test_the_fast_depthwise_gradient_is_pytorchs(size, side, padded):
     x, weight, bias = (torch.randn(s).bfloat16() for s in ((2, 6, side, side), (6, 1, size, size), 6))
-    ours = halving_depthwise(x.requires_grad_(), weight, bias)
-    theirs = F.conv2d(x.float(), weight.float(), bias.float(), 2, size // 2, groups=6)
+    ours = halving_depthwise(x.requires_grad_(), weight, bias, padded * (size // 2))
+    theirs = F.conv2d(x.float(), weight.float(), bias.float(), 2, padded * (size // 2), groups=6)
     slope = torch.randn_like(ours)
     assert relative_error(ours, theirs) < 0.01
     assert relative_error(*(torch.autograd.grad(y, x, slope.to(y.dtype))[0] for y in (ours, theirs))) < 0.01

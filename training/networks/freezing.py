@@ -5,13 +5,45 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from timm.layers import BatchNormAct2d, Conv2dSame
+from timm.layers import BatchNormAct2d, Conv2dSame, pad_same
 from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_weights
+
+from torch_utils.ops.frozen_layers import halving_depthwise, relu6_
 
 # Exact types: a subclass may standardise its weights, or do anything else that folding would break.
 CONVOLUTIONS = (nn.Conv2d, Conv2dSame)
 NORMS = (nn.BatchNorm2d, BatchNormAct2d)
+
+
+class HalvingDepthwise(nn.Module):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(self, conv: Any) -> None:
+        super().__init__()
+        self.register_buffer("weight", conv.weight)
+        self.register_buffer("bias", conv.bias)
+        self.padding, self.pads_as_tensorflow = conv.padding[0], isinstance(conv, Conv2dSame)
+
+    @staticmethod
+    def suits(conv: Any) -> bool:
+        return (
+            type(conv) in CONVOLUTIONS
+            and conv.groups == conv.in_channels == conv.out_channels
+            and (conv.stride, conv.dilation, conv.padding_mode) == ((2, 2), (1, 1), "zeros")
+            and len({*conv.kernel_size}) == len({*conv.padding}) == 1
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = pad_same(x, [*self.weight.shape[2:]], [2, 2]) if self.pads_as_tensorflow else x
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return halving_depthwise(x, self.weight.to(x.dtype), bias, self.padding)
+
+
+class Clamp(nn.Module):
+    def forward(self, x: Tensor) -> Tensor:
+        return relu6_(x)
 
 
 def freeze(network: nn.Module, example: Tensor) -> list[Tensor]:
@@ -31,6 +63,11 @@ def freeze(network: nn.Module, example: Tensor) -> list[Tensor]:
             layout = torch.channels_last if parameter.ndim == 4 else torch.contiguous_format
             delattr(module, name)
             module.register_buffer(name, parameter.detach().contiguous(memory_format=layout))
+    for name, module in list(network.named_modules()):
+        if HalvingDepthwise.suits(module):
+            network.set_submodule(name, HalvingDepthwise(module))
+        elif type(module) is nn.ReLU6 and module.inplace:
+            network.set_submodule(name, Clamp())
     network.eval()
     return [output.detach() for output in outputs]
 

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torch_utils.ops.depthwise import halving_depthwise
 from training.networks.backbone import prefetch_features, read_weights
 from training.networks.freezing import freeze
 
@@ -36,28 +35,7 @@ class FrozenConv(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         weight, bias = self.weight.to(x.dtype), self.bias.to(x.dtype)
-        if self.groups > 1 and self.stride == 2:
-            return halving_depthwise(x, weight, bias)
         return F.conv2d(x, weight, bias, self.stride, weight.shape[2] // 2, groups=self.groups)
-
-
-class _Clamp(torch.autograd.Function):
-    """ReLU6 in place. PyTorch's would keep a copy of its input."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.mark_dirty(x.clamp_(0, 6))
-        ctx.save_for_backward(x)
-        return x
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return torch.ops.aten.hardtanh_backward(gradient, ctx.saved_tensors[0], 0, 6)
-
-
-class Clamp(nn.Module):
-    def forward(self, x: Tensor) -> Tensor:
-        return _Clamp.apply(x)
 
 
 class Features(nn.Module):
@@ -94,6 +72,6 @@ def _frozen(model: Any) -> tuple[Stages, list[int]]:
     stages = Stages([nn.Sequential(model.conv_stem, model.bn1, model.blocks[0]), *model.blocks[1:STAGES]])
     maps = freeze(stages, torch.zeros(1, 3, 32, 32))
     for name, module in list(stages.named_modules()):
-        if isinstance(module, nn.Conv2d | nn.ReLU6):
-            stages.set_submodule(name, FrozenConv(module) if isinstance(module, nn.Conv2d) else Clamp())
+        if isinstance(module, nn.Conv2d):
+            stages.set_submodule(name, FrozenConv(module))
     return stages, [x.shape[1] for x in maps]
