@@ -29,7 +29,7 @@ RUN_FILE = re.compile(
 RUN_FILE_KINDS = {".png": "sheet", ".html": "report"}
 #: Only these need be opened to tell the user's images from Frugan's. Whoever renames a picture adopts it.
 PICTURE_NAME = re.compile(
-    r"(seed|proj|grid|target|memorization|fakes|reals|nearest|discrim|\d+-\d+).*\.png|.*\.gif", re.I
+    r"(seed|proj|grid|target|memorization|fakes|reals|nearest|discrim|curves|\d+-\d+).*\.png|.*\.gif", re.I
 )
 
 PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"

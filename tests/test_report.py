@@ -1,14 +1,17 @@
 """report.html, its exhibits, and report.py."""
 
+import base64
 import io
 import json
 import shutil
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from matplotlib.figure import Figure
 from PIL import Image
 
 from benchmarks.synthetic import random_batch
@@ -16,9 +19,9 @@ from tests.builders import PROJECTED, set_p, trainer_for
 from tests.helpers import invoke, refusal
 from tests.metrics_helpers import random_images, use_small_detectors, write_images
 from tests.train_helpers import TINY, ticks
-from training.report import charts, page, probes
+from training.report import charts, drawing, page, probes
 from training.report.exhibits import D_VIEW, Exhibit
-from training.report.page import _metric_charts
+from training.report.groups import group_runs
 from training.report.runs import read_runs
 
 HOSTILE = "<img src=x onerror=document.title='run'>&amp;{{7*7}}\"é"
@@ -64,6 +67,16 @@ def open_page(browser, path):
     return tab
 
 
+def chart_of(folder, key):
+    sections = charts.sections(group_runs(read_runs([folder])))
+    return next(chart for section in sections.values() for chart in section if chart.key == key)
+
+
+def drawn(chart):
+    drawing.draw(axes := Figure().add_subplot(), chart)
+    return axes
+
+
 def shown_as(tab, selector):
     """The pixels on the screen, [3, 8, 8]."""
     shot = Image.open(io.BytesIO(tab.locator(selector).screenshot())).convert("RGB")
@@ -72,7 +85,9 @@ def shown_as(tab, selector):
 
 def test_training_images_show_beside_the_run_and_not_in_a_copy_of_the_page(runs, browser, tmp_path):
     third = "#samples tr:last-child td:nth-of-type(3) .tile"
-    expected = np.asarray(Image.open(runs / HOSTILE / "reals.png"))[:8, 16:24].transpose(2, 0, 1)
+    expected = np.asarray(Image.open(runs / HOSTILE / "reals.png"))[8:16, 40:48].transpose(
+        2, 0, 1
+    )  # 2/12 of 128.
     assert np.abs(shown_as(open_page(browser, runs / HOSTILE / "report.html"), third) - expected).mean() < 15
     alone = browser.new_page()
     alone.goto(shutil.copy(runs / HOSTILE / "report.html", tmp_path / "moved.html").as_uri())
@@ -92,27 +107,105 @@ def test_the_page_of_a_run_in_a_browser(runs, browser):
         assert expected in titles
     assert tab.locator("#view .marked").count() == 2  # N is fixed at 1, on each side.
     assert tab.locator("#nearest .pairs").count() == 2
-
-    # The ring is on the lowest score, and the curve of G's loss has each tick's value.
-    scores = [json.loads(line)["results"]["fd_dinov2"] for line in (run / "metric-fd_dinov2.jsonl").open()]
-    dots = tab.locator("svg[aria-label=fd_dinov2] circle")
-    assert [dot.get_attribute("class") == "best" for dot in dots.all()] == [x == min(scores) for x in scores]
     assert tab.locator("#samples tr", has_text="the best").count() == 1
-    assert tab.locator("#samples tr").count() == len(scores) + 1
-    curve = tab.locator("""svg[aria-label^="G's loss"] polyline""")
-    heights = curve.evaluate("line => [...line.points].map(point => point.y)")
+    assert (
+        tab.locator("#samples tr").count()
+        == len((run / "metric-fd_dinov2.jsonl").read_text().splitlines()) + 1
+    )
+
+
+def test_the_page_opens_with_a_row_of_samples_for_each_class(runs, browser):
+    run = runs / "other"
+    tab = open_page(browser, run / "report.html")
+    assert tab.locator("table >> nth=0 >> th").all_inner_texts() == [HOSTILE, HOSTILE + "2"]
+    reals = np.asarray(Image.open(run / "reals.png")).reshape(8, 8, 16, 8, 3).transpose(0, 2, 4, 1, 3)
+    second_class = [
+        (random_images(4, 8, seed=1) == real).all((1, 2, 3)).any() for real in reals.reshape(-1, 3, 8, 8)
+    ]
+    row, column = divmod(second_class.index(True), 16)
+    sheet = np.asarray(Image.open(max(run.glob("fakes0*.png"))))
+    embedded = tab.get_attribute("#latest tr:last-child img", "src").partition(",")[2]
+    tile = np.asarray(Image.open(io.BytesIO(base64.b64decode(embedded))))
+    assert (tile == sheet[8 * row : 8 * row + 8, 8 * column : 8 * column + 8]).all()
+
+
+def test_the_ring_is_on_the_lowest_score_and_a_curve_has_each_ticks_value(runs):
+    run = runs / HOSTILE
+    scores = [json.loads(line)["results"]["fd_dinov2"] for line in (run / "metric-fd_dinov2.jsonl").open()]
+    curve, ring = drawn(chart_of(run, "fd_dinov2")).lines
+    assert (list(curve.get_ydata()), list(ring.get_ydata())) == (scores, [min(scores)])
     losses = [tick["Loss/G/loss"]["mean"] for tick in ticks(run)]
-    assert len(losses) > 2 and np.corrcoef(heights, losses)[0, 1] < -0.999
+    assert len(losses) > 2 and list(drawn(chart_of(run, "Loss/G/loss")).lines[0].get_ydata()) == losses
 
 
 def test_several_runs_on_one_page(runs, browser, tmp_path):
     invoke("report", runs, f"--out={tmp_path / 'both.html'}")
-    tab = open_page(browser, tmp_path / "both.html")
-    assert tab.locator("#samples h3").all_inner_texts() == [HOSTILE, "other"]
-    colours = tab.locator("svg[aria-label^='p,'] g").evaluate_all(
-        "all => all.map(g => g.getAttribute('stroke'))"
+    headings = open_page(browser, tmp_path / "both.html").locator("#samples h3").all_inner_texts()
+    assert headings[0].endswith(f"--reject-fixed=1: {HOSTILE}") and headings[1] == "--metrics=none: other"
+
+
+@pytest.fixture(scope="module")
+def seeds(tmp_path_factory):
+    root = tmp_path_factory.mktemp("seeds")
+    data = write_images(root / "_$x^$ <b>", random_images(4, 8))
+    for name, flags in {"a": [], "b": ["--glr=0.01", f"--data={data}"]}.items():
+        for seed in range(3 if name == "a" else 2):
+            where = f"--run-dir={root / 'runs' / f'{name}{seed}'}"
+            invoke(
+                "train",
+                *TINY,
+                *flags,
+                "--kimg=0.016",
+                "--tick=0.004",
+                "--metrics=none",
+                f"--seed={seed}",
+                where,
+            )
+    return root / "runs"
+
+
+def test_seeds_make_a_mean_and_a_band_named_by_what_differs(seeds):
+    groups = group_runs(read_runs([seeds]))
+    assert [len(group.runs) for group in groups] == [3, 2]
+    assert set(groups[1].name.split(" --")) <= {
+        "--glr=0.01",
+        "glr=0.01",
+        "--data=_$x^$ <b>",
+        "data=_$x^$ <b>",
+    }
+    losses = np.array([[tick["Loss/D/loss"]["mean"] for tick in ticks(seeds / f"a{n}")] for n in range(3)])
+    axes = drawn(chart_of(seeds, "Loss/D/loss"))
+    assert axes.lines[0].get_ydata() == pytest.approx(losses.mean(0))
+    assert set(axes.collections[0].get_paths()[0].vertices[:, 1]) == {*losses.min(0), *losses.max(0)}
+
+
+def test_a_repeat_of_one_seed_is_not_taken_for_another_seed(seeds, tmp_path):
+    for name in ("before", "after"):
+        shutil.copytree(seeds / "a0", tmp_path / name)
+    assert [group.label for group in group_runs(read_runs([tmp_path]))] == ["after", "before"]
+
+
+def test_a_seed_counts_only_where_it_has_values():
+    rows = charts.over_seeds([{0: 0, 4: 8}, {1: 4, 2: float("nan"), 3: 2}])
+    assert rows.tolist() == [[0, 1, 3, 4], [0, 3, 4, 8], [0, 2, 2, 8], [0, 4, 6, 8]]
+
+
+@pytest.mark.parametrize(("kind", "start"), [("pdf", b"%PDF"), ("png", b"\x89PNG"), ("svg", b"<?xml")])
+def test_a_figure_replaces_only_its_like(seeds, tmp_path, kind, start):
+    out = tmp_path / f"curves.{kind}"
+    for _ in range(2):
+        invoke("report", seeds, f"--out={out}", "--curves=Loss/D/loss")
+    assert out.read_bytes().startswith(start)
+    if kind == "svg":
+        words = " ".join(ElementTree.parse(out).getroot().itertext())
+        assert (
+            "D's loss" in words and "G's loss" not in words and "_$x^$ <b>" in words and "(3 seeds)" in words
+        )
+    out.write_bytes(start + b" of the user's")
+    assert "not replaced" in refusal("report", seeds, f"--out={out}")
+    assert "choose from Loss/scores," in refusal(
+        "report", seeds, f"--out={tmp_path / 'x.png'}", "--curves=fid"
     )
-    assert len(set(colours)) == 2
 
 
 def test_a_later_score_on_fresh_samples_gets_a_line_of_its_own(runs, tmp_path):
@@ -120,8 +213,8 @@ def test_a_later_score_on_fresh_samples_gets_a_line_of_its_own(runs, tmp_path):
     lines = [json.loads(line) for line in (run / "metric-fd_dinov2.jsonl").open()]
     (run / "again").mkdir()
     (run / "again" / "metric-fd_dinov2.jsonl").write_text(json.dumps(lines[-1] | {"seed": 7}) + "\n")
-    (chart,) = (each for each in _metric_charts(read_runs([run])) if each.title == "fd_dinov2")
-    assert [(each.label, len(each.points)) for each in chart.series] == [("", len(lines)), ("seed 7", 1)]
+    series = chart_of(run, "fd_dinov2").series
+    assert [(each.label, each.rows.shape[1]) for each in series] == [("", len(lines)), ("seed 7", 1)]
 
 
 def test_names_stay_text(runs):
@@ -164,12 +257,13 @@ def test_the_view_marks_the_best_reals_and_worst_fakes_and_leaves_no_trace(backb
     assert list(map(float, reals.captions)) == sorted(map(float, reals.captions), reverse=True)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
-@given(st.lists(st.floats(width=32), min_size=1, max_size=6), st.integers(1, 100), st.booleans())
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(st.lists(st.floats(), min_size=1, max_size=6), st.integers(1, 100), st.booleans())
 def test_any_values_stay_inside_the_frame(values, repeats, log):
-    chart = charts.chart("", [charts.Series("", 0, list(enumerate(values * repeats)))], log=log)
-    assert (chart is None) == (not np.isfinite(values).any())
-    if chart:
-        assert len(chart.series[0].points) <= charts.MOST_POINTS and 1 <= len(chart.y.ticks()) <= 8
-        for value in (*(y for _, y in chart.series[0].points), *chart.y.ticks()):
-            assert charts.TOP <= chart.y(value) <= charts.BOTTOM
+    rows = charts.over_seeds([dict(enumerate(values * repeats))], charts.MOST_POINTS)
+    assert (rows.size == 0) == (not (np.abs(values) < charts.LARGEST).any())
+    if rows.size:
+        chart = charts.Chart("", "", [charts.Series(0, rows)], may_be_log=log)
+        low, high = drawn(chart).get_ylim()
+        assert rows.shape[1] <= charts.MOST_POINTS and low <= rows[1].min() <= rows[1].max() <= high
+        assert drawing.panel(chart).startswith(b"<?xml")

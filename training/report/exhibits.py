@@ -1,6 +1,7 @@
 """Rows of captioned pictures. The captions are kept inside the PNG, so the two never disagree."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -54,8 +55,9 @@ class Exhibit:
         with Image.open(path) as sheet:
             record = json.loads(sheet.info["exhibit"])
             side = sheet.height // len(record["strips"])
+            columns = sheet.width // side
             strips = [
-                Strip(**strip | cut(sheet, path.name, side, row, sheet.width // side))
+                Strip(**strip | cut(sheet, path.name, side, range(row * columns, (row + 1) * columns)))
                 for row, strip in enumerate(record["strips"])
             ]
         return Exhibit(record["note"], strips)
@@ -66,11 +68,11 @@ def tiles_of(images: np.ndarray) -> list[Image.Image]:
     return [_thumbnail(Image.fromarray(image.transpose(1, 2, 0).squeeze())) for image in images]
 
 
-def cut(sheet: Image.Image, file: str, side: int, row: int, count: int) -> dict[str, Any]:
-    """A strip's `tiles` and `crops`: `count` squares of a sheet, in reading order from the start of `row`."""
+def cut(sheet: Image.Image, file: str, side: int, places: Sequence[int]) -> dict[str, Any]:
+    """A strip's `tiles` and `crops`: the squares at `places` of a sheet, which count in reading order."""
     columns = sheet.width // side
-    places = (divmod(row * columns + index, columns) for index in range(count))
-    crops = [Crop(file, y, x, columns) for y, x in places if (y + 1) * side <= sheet.height]
+    squares = (divmod(place, columns) for place in places)
+    crops = [Crop(file, y, x, columns) for y, x in squares if (y + 1) * side <= sheet.height]
     boxes = ((x * side, y * side, (x + 1) * side, (y + 1) * side) for _, y, x, _ in crops)
     return {"tiles": [_thumbnail(sheet.crop(box)) for box in boxes], "crops": crops}
 

@@ -53,14 +53,17 @@ class ReportKeeper:
             self.write_page()
 
     def _examine(self, samples: Samples, seconds: float, going_on: bool) -> None:
-        assert self.examiner is not None
+        assert self.examiner is not None and self._grid is not None
         trainer = self.trainer
         trouble = self.examiner.trouble(samples, trainer.finished) if trainer.iteration > 1 else None
         if trouble and going_on and trouble.kind != self._announced:  # A run's last lines say it anyway.
             self.folder.say(trouble.text)
         self._announced = trouble.kind if trouble else None
         copies = self.examiner.copies(samples, self.folder.path / exhibits.NEAREST)
-        self._write_status({"trouble": trouble and trouble.text, "copies": copies}, seconds)
+        findings: dict[str, object] = {"trouble": trouble and trouble.text, "copies": copies}
+        self._write_status(
+            findings | ({"classes": classes} if (classes := self._grid.classes()) else {}), seconds
+        )
 
     def _write_status(self, findings: dict[str, object], seconds: float) -> None:
         progress = {"kimg": self.trainer.images_shown / 1000, "seconds": seconds}

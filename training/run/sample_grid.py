@@ -38,6 +38,13 @@ class SampleGrid:
         self.z = torch.from_numpy(random.randn(len(indices), z_dim)).float()
         self.c = torch.from_numpy(dataset.labels(indices))
 
+    def classes(self) -> list[str]:
+        """The name of each picture's class, unless the labels are vectors."""
+        if not self.c.numel() or not ((self.c.sum(1) == 1) & (self.c.amax(1) == 1)).all():
+            return []
+        names = self.dataset.class_names
+        return [names[index] if names else f"Class {index}" for index in self.c.argmax(1).tolist()]
+
     def save_reals(self, path: Path) -> None:
         self._save(path, self.dataset.images(self.indices))
 
