@@ -1,16 +1,21 @@
 """Compile a module whose forward pass takes gradients itself."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from torch_utils.ops import cpu_conv
 
 INDUCTOR_OPTIONS: dict[str, Any] = {
     "fallback_random": True,  # Eager's random stream, so that the two can be compared number for number.
+    "reorder_for_locality": False,  # In torch 2.11 these two change the order of the draws.
+    "reorder_for_peak_memory": False,
 }
 CPU_OPTIONS = {
     "size_asserts": False,  # Shapes never change. A GPU keeps them, since a graph's replay skips them anyway.
@@ -20,41 +25,69 @@ CPU_OPTIONS = {
 GPU_OPTIONS = {"triton.autotune_at_compile_time": False}
 
 
-def compile_module(module: nn.Module, example: Sequence[Tensor]) -> Callable[..., Sequence[Tensor]]:
+def compile_module(
+    module: nn.Module, example: Sequence[Tensor], identity: str | None = None
+) -> Callable[..., Sequence[Tensor]]:
     """A function that does what `module(*inputs)` does, for inputs like `example`.
 
     `torch.compile` cannot differentiate a compiled backward pass, which R1 and path length need. So
     the forward and backward passes are traced into one flat graph, which is compiled as inference.
     The module's tensors are inputs of that graph: update them in place, and never replace them.
+    An `identity` stands for that graph, and finds it compiled in the cache without tracing it.
     """
-    state = dict(module.named_parameters()) | dict(module.named_buffers())
-    tensors = [tensor.detach() for tensor in state.values()]
+    from torch._inductor import CompiledArtifact, config, standalone_compile
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
 
-    def flat(*inputs: Tensor) -> Sequence[Tensor]:
-        swapped = dict(zip(state, inputs, strict=False))
-        return torch.func.functional_call(module, swapped, inputs[len(state) :])
-
-    graph = make_fx(flat, cpu_conv.DECOMPOSITIONS, tracing_mode="fake")(*tensors, *example)
-    graph.graph.eliminate_dead_code()
-    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
-        node.replace_all_uses_with(node.args[0])  # Autograd leaves hundreds, and each costs compile time.
-        graph.graph.erase_node(node)
-    graph.recompile()
-
-    from torch._inductor import standalone_compile
-
-    # The thread count is built into the CPU's kernels, so it must be part of their key in the cache.
-    own = GPU_OPTIONS if tensors[0].is_cuda else CPU_OPTIONS | {"cpp.threads": torch.get_num_threads()}
-    with torch.no_grad():
-        compiled = standalone_compile(
-            graph,
-            [*tensors, *example],
-            dynamic_shapes="from_example_inputs",
-            options={"config_patches": INDUCTOR_OPTIONS | own},
-        )
+    tensors = tensors_of(module)
+    options = options_for(tensors[0].device)
+    saved = identity and Path(cache_dir(), "frugan", identity)
+    compiled = None
+    if saved and saved.exists():
+        with suppress(Exception), config.patch(options):  # A damaged entry is made again.
+            compiled = CompiledArtifact.load(path=str(saved))
+    if compiled is None:
+        graph = traced(module, example)
+        with torch.no_grad():
+            compiled = standalone_compile(
+                graph,
+                [*tensors, *example],
+                dynamic_shapes="from_example_inputs",
+                options={"config_patches": options},
+            )
+        if saved:
+            with suppress(OSError, RuntimeError):  # The disk may be full, or the cache turned off.
+                saved.parent.mkdir(exist_ok=True)
+                compiled.save(path=str(saved))
 
     @torch.no_grad()
     def call(*inputs: Tensor) -> Sequence[Tensor]:
         return compiled(*tensors, *inputs)
 
     return call
+
+
+def tensors_of(module: nn.Module) -> list[Tensor]:
+    return [tensor.detach() for tensor in (*module.parameters(), *module.buffers())]
+
+
+def traced(module: nn.Module, example: Sequence[Tensor]) -> GraphModule:
+    """It takes `tensors_of(module)`, and then the inputs."""
+    names = [name for name, _ in (*module.named_parameters(), *module.named_buffers())]
+
+    def flat(*inputs: Tensor) -> Sequence[Tensor]:
+        swapped = dict(zip(names, inputs, strict=False))
+        return torch.func.functional_call(module, swapped, inputs[len(names) :])
+
+    graph = make_fx(flat, cpu_conv.DECOMPOSITIONS, tracing_mode="fake")(*tensors_of(module), *example)
+    graph.graph.eliminate_dead_code()
+    for node in graph.graph.find_nodes(op="call_function", target=torch.ops.aten.detach.default):
+        node.replace_all_uses_with(node.args[0])  # Autograd leaves hundreds, and each costs compile time.
+        graph.graph.erase_node(node)
+    graph.recompile()
+    return graph
+
+
+def options_for(device: torch.device) -> dict[str, Any]:
+    # The thread count is built into the CPU's kernels, so it must be part of their key in the cache.
+    own = GPU_OPTIONS if device.type == "cuda" else CPU_OPTIONS | {"cpp.threads": torch.get_num_threads()}
+    return INDUCTOR_OPTIONS | own

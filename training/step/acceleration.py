@@ -1,8 +1,7 @@
 """Compile each phase and capture it as a CUDA graph, checking both against the plain path."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -15,6 +14,8 @@ from torch_utils.compiled import compile_module
 from torch_utils.memory import reuse_freed_memory
 from torch_utils.ops import kernels
 from training.settings.config import Execution
+from training.step import checks
+from training.step.identity import identity
 from training.step.optimisers import first_moments
 from training.step.phases import PhaseStep
 from training.step.trainer import Trainer
@@ -22,16 +23,6 @@ from training.step.trainer import Trainer
 # Compilation takes minutes. These are the lengths from which it is repaid, per rank.
 GPU_BREAK_EVEN_ITERATIONS = 5000
 BREAK_EVEN_MINUTES = {"cpu": 30, "cuda": 20}
-
-# Relative L2 error of a whole phase's gradient. Rounding flips a few activations, so it is never 0.
-TOLERANCE = {"fp32": 0.02, "fp16": 0.25, "bf16": 0.5}
-# A deep feature network flips far more: Projected GAN's gradient can move 1% when z moves by a millionth.
-# So an error also passes within a few times of what rounding the weights does to the plain path.
-ROUNDING = {"fp32": 1e-6, "fp16": 5e-4, "bf16": 4e-3}
-ROUNDING_MARGIN = 3
-UNRELATED = 0.9  # Never passes. A gradient of zeros has an error of 1.
-TRIAL_P = 0.9
-TRIAL_STEPS = 3  # For N to leave 0.
 
 
 def tune_backend(execution: Execution) -> None:
@@ -69,90 +60,59 @@ def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
 
 def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     """Returns what went wrong, if anything did."""
-    with trial(trainer, optimising=False):
-        expected = phase.mean_gradient()
+    with checks.trial(trainer, optimising=False):
+        phase.eager(*phase.rounds[0])  # Our kernels are admitted on their first call, which is not traced.
+
+    def way(gradient: Callable[..., Sequence[Tensor]]) -> checks.Way:
+        def run() -> checks.Tensors:
+            names, (flat, _) = _names(trainer), gradient(*phase.rounds[0])
+            return {names[parameter]: part for parameter, part in phase.split(flat)}
+
+        return run
 
     def build() -> None:
-        phase.gradient = compile_module(phase.eager, phase.rounds[0])
+        phase.gradient = compile_module(phase.eager, phase.rounds[0], identity(trainer, phase.name))
 
-    def check() -> None:
-        with trial(trainer, optimising=False):
-            error = _error(phase.mean_gradient(), expected)
-        tolerance = TOLERANCE[trainer.precision]
-        if tolerance < error < UNRELATED:
-            tolerance = ROUNDING_MARGIN * _error(_rounded_gradient(trainer, phase), expected)
-        _require(phase, error, tolerance)
-
-    if problem := _attempt(build) or _attempt(check):
+    if problem := _attempt(build) or _check(trainer, way(phase.gradient), way(phase.eager), optimising=False):
         phase.gradient = phase.eager
     return problem
 
 
 def capture_phases(trainer: Trainer) -> str | None:
     """All or none: an eager phase beside the graphs' pool would need the memory twice."""
-    recorder, expected = cuda_graphs.Recorder(), {}
-
-    def gradient_seen_by_optimisers(phase: PhaseStep) -> Tensor:
-        with trial(trainer):
-            moments = [moment for optimizer in phase.optimizers for moment in first_moments(optimizer)]
-            torch._foreach_zero_(moments)
-            phase.run()
-            return torch.cat([moment.flatten() for moment in moments]).cpu()
-
-    for phase in trainer.phases:
-        expected[phase.name] = gradient_seen_by_optimisers(phase)
-        with trial(trainer):
+    recorder, names = cuda_graphs.Recorder(), _names(trainer)
+    with checks.trial(trainer):
+        for phase in trainer.phases:
             recorder.warm_up(phase.update)
+
+    def way(phase: PhaseStep, update: Callable[[], None]) -> checks.Way:
+        def run() -> checks.Tensors:
+            moments = first_moments(phase.optimizers)
+            torch._foreach_zero_([*moments.values()])
+            update()
+            return {names[parameter]: moment.clone() for parameter, moment in moments.items()}
+
+        return run
 
     def build() -> None:
         for phase in trainer.phases:
             phase.run = recorder.record(phase.update)
 
-    def check() -> None:
-        actual = [gradient_seen_by_optimisers(phase) for phase in trainer.phases]  # Ranks must stay in step.
-        for phase, gradient in zip(trainer.phases, actual, strict=True):
-            _require(phase, _error(gradient, expected[phase.name]), TOLERANCE[trainer.precision])
-
-    if problem := _attempt(build) or _attempt(check):
+    problem = _attempt(build)
+    for phase in trainer.phases:
+        problem = problem or _check(trainer, way(phase, phase.run), way(phase, phase.update), optimising=True)
+    if problem:
         for phase in trainer.phases:
             phase.run = phase.update
     return problem
 
 
-@contextmanager
-def trial(trainer: Trainer, optimising: bool = True) -> Iterator[None]:
-    """A rehearsal in which the methods act. At a new run's p = 0, a check would pass over all of them."""
-    with trainer.rehearsal(optimising):
-        for _ in range(TRIAL_STEPS):
-            trainer.loss.controller.p.fill_(TRIAL_P)
-            trainer.loss.after_step(trainer.loss.controller.p)
-        yield
-
-
-def _rounded_gradient(trainer: Trainer, phase: PhaseStep) -> Tensor:
-    """The plain path's gradient with every weight a rounding error off. It draws no random numbers."""
-    compiled, phase.gradient = phase.gradient, phase.eager
-    with trial(trainer, optimising=False):
-        for weight in trainer.loss.parameters():
-            pattern = torch.arange(weight.numel(), device=weight.device).view_as(weight).cos()
-            weight.mul_(1 + ROUNDING[trainer.precision] * pattern)
-        gradient = phase.mean_gradient()
-    phase.gradient = compiled
-    return gradient
-
-
-def _error(actual: Tensor, expected: Tensor) -> float:
-    actual, expected = actual.nan_to_num(0, 0, 0), expected.nan_to_num(0, 0, 0)
-    return float(torch.dist(actual, expected) / expected.norm().clamp(min=1e-30))
-
-
-def _require(phase: PhaseStep, error: float, tolerance: float) -> None:
-    if not error <= tolerance:
-        raise ArithmeticError(f"{phase.name}'s gradient differs from the plain path's by {error:.2g}")
+def _names(trainer: Trainer) -> dict[Tensor, str]:
+    return {parameter: name for name, parameter in trainer.loss.named_parameters()}
 
 
 def _attempt(stage: Callable[[], None]) -> str | None:
-    """What went wrong on any rank, so that all reach the same verdict."""
+    """What went wrong on any rank, so that all reach the same verdict. `stage` runs no collective."""
     problem = None
     try:
         stage()
@@ -161,3 +121,18 @@ def _attempt(stage: Callable[[], None]) -> str | None:
     except Exception as error:  # Compilers fail in many ways, and none of them should cost the run.
         problem = f"{type(error).__name__}: {gist(error)}"
     return next(filter(None, distributed.gather_objects(problem)), None)
+
+
+def _check(trainer: Trainer, fast: checks.Way, plain: checks.Way, optimising: bool) -> str | None:
+    try:
+        checks.require_agreement(trainer, fast, plain, optimising)
+    except checks.Disagreement as fault:
+        return str(fault)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {gist(error)}"
+        if world_size() > 1:  # The other ranks may be waiting in one of the phase's collectives.
+            raise UserError(f"the fast step failed ({problem}); continue with --compile=off") from error
+        return problem
+    return None

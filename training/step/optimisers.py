@@ -1,6 +1,7 @@
 """A family's optimisers, made ready for a step that is replayed."""
 
 import inspect
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ def build_optimiser(
     lr *= recipe.factor
     rate = torch.tensor(lr * scale, device=device) if recipe.schedule else lr * scale
     optimiser = cls(parameters, lr=rate, **arguments)
+    optimiser._warned_capturable_if_run_uncaptured = True  # It must also step outside a graph, as below.
     for group in optimiser.param_groups:
         group["initial_lr"] = lr * scale
     # An optimiser makes its state on its first step. A zero gradient does that and moves nothing.
@@ -44,11 +46,12 @@ def follow_schedule(optimiser: torch.optim.Optimizer, recipe: Optimiser, kimg: f
             group["lr"].fill_(group["initial_lr"] * recipe.schedule(kimg))
 
 
-def first_moments(optimiser: torch.optim.Optimizer) -> list[torch.Tensor]:
-    """The running means of the gradient, under the names that PyTorch's optimisers give them."""
-    return [
-        state[name]
-        for state in optimiser.state.values()
+def first_moments(optimisers: Iterable[torch.optim.Optimizer]) -> dict[torch.Tensor, torch.Tensor]:
+    """The running mean of each parameter's gradient, under the names that PyTorch's optimisers give it."""
+    return {
+        parameter: state[name]
+        for optimiser in optimisers
+        for parameter, state in optimiser.state.items()
         for name in ("exp_avg", "momentum_buffer")
         if name in state
-    ]
+    }

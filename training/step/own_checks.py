@@ -13,7 +13,7 @@ from torch import Tensor
 from dnnlib import UserError
 from frugan_core.pipe import Compose, Pipe
 from training.settings import own_code
-from training.step.acceleration import trial
+from training.step.checks import trial
 from training.step.trainer import Trainer
 
 PLAIN = (bool, int, float, str, type(None), list, dict, set)

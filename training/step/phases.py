@@ -83,6 +83,10 @@ class PhaseStep:
         self._events = [torch.cuda.Event(enable_timing=True) for _ in range(2)] if cuda else None
         self._host_seconds: float | None = None
 
+    def split(self, flat: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each trained parameter, and its part of a flat gradient."""
+        return zip(self._parameters, flat.split(self._sizes), strict=True)
+
     def mean_gradient(self) -> Tensor:
         """Over all rounds and ranks."""
         total = None
@@ -99,7 +103,7 @@ class PhaseStep:
         flat = self.mean_gradient()
         self.stats.add(["Progress/nonfinite_steps"], training_stats.moments([~flat.sum().isfinite()]))
         flat.nan_to_num_(0, GRADIENT_LIMIT, -GRADIENT_LIMIT)
-        for parameter, gradient in zip(self._parameters, flat.split(self._sizes), strict=True):
+        for parameter, gradient in self.split(flat):
             parameter.grad = gradient.view_as(parameter)
         for optimizer in self.optimizers:
             optimizer.step()

@@ -124,9 +124,9 @@ class Trainer:
         self.inputs.real.copy_(images).div_(127.5).sub_(1)
         self.inputs.real_c.copy_(labels)
 
-    def reseed(self) -> None:
+    def reseed(self, ahead: int = 0) -> None:
         """Every iteration and rank has its own stream, so there is no random state to save or disturb."""
-        seed = (self._seed + self.iteration * world_size() + rank()) % 2**32
+        seed = (self._seed + (self.iteration + ahead) * world_size() + rank()) % 2**32
         torch.default_generator.manual_seed(seed)
         if self.device.type == "cuda":
             torch.cuda.manual_seed(seed)
@@ -146,21 +146,31 @@ class Trainer:
             tensor.copy_(saved[name])
 
     @contextmanager
-    def rehearsal(self, optimising: bool = True) -> Iterator[None]:
+    def rehearsal(self, optimising: bool = True) -> Iterator[Callable[[int], None]]:
         """Whatever phases run inside leave no trace, and all start from the same latents and stream.
 
         Unless `optimising`, the optimisers and the EMA must not move, which spares copying them.
+        It gives a function that starts over, with the latents and stream of so many iterations later.
         """
-        live = self.tensors() if optimising else self.loss.state_dict()
+        live = (self.tensors() if optimising else self.loss.state_dict()) | {"real": self.inputs.real}
         saved = {name: tensor.to("cpu", copy=True) for name, tensor in live.items()}
-        self.reseed()
-        self._draw_latents()
-        try:
-            yield
-        finally:
+
+        def restore() -> None:
             for name, tensor in live.items():
                 tensor.copy_(saved[name])
             self.stats.discard_pending()
+
+        def restart(ahead: int) -> None:
+            restore()
+            self.reseed(ahead)
+            self._draw_latents()
+
+        self.reseed()
+        self._draw_latents()
+        try:
+            yield restart
+        finally:
+            restore()
 
     def status(self) -> dict[str, float]:
         status = {name: float(value) for name, value in self.loss.all_status().items()}
