@@ -12,6 +12,7 @@ import train
 from dnnlib import UserError
 from dnnlib.cli import Command, Group
 from dnnlib.flags import UserPath
+from dnnlib.program import spelling
 from frugan.inference.options import NumberList
 from frugan.reproduction import commands
 from frugan.reproduction.cells import SCALES, Selection
@@ -19,7 +20,7 @@ from frugan.reproduction.data import DataRoot
 from frugan.reproduction.formats import FORMATS
 from frugan.reproduction.runner import Runner
 from frugan.reproduction.tables import find_table
-from training.settings.flags import EXECUTION, spelling
+from training.settings.flags import EXECUTION
 
 FOLDER = UserPath(file_okay=False)
 MACHINE = [each for each in EXECUTION if each.name in ("device", "gpus", "batch_gpu", "precision", "compile")]

@@ -1,12 +1,10 @@
 """The cache, locks, and files that appear whole or not at all."""
 
 import errno
-import fcntl
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import IO
 
 from dnnlib.errors import UserError
 
@@ -40,7 +38,7 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         yield partial
         _flush(partial)
         partial.replace(path)
-        with suppress(OSError):  # Many network file systems refuse this for a folder.
+        with suppress(OSError):  # Windows and many network file systems refuse this for a folder.
             _flush(path.parent)
     except OSError as error:
         if error.errno is None or error.filename not in (None, str(partial), partial):
@@ -50,23 +48,22 @@ def atomic_path(path: str | Path) -> Iterator[Path]:
         partial.unlink(missing_ok=True)
 
 
-def try_lock(folder: Path, name: str) -> IO[str] | None:
-    """An open file that is locked until it closes or the process ends. None if another has the lock."""
+def try_lock(folder: Path, name: str) -> ExitStack | None:
+    """A lock that is held until it is closed or the process ends. None if another has it."""
+    import filelock  # Slow to import, and a dry run does not need it.
+
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        file = (folder / name).open("a")
     except OSError as error:
         raise UserError(f"cannot write {folder}: {error.strerror}") from error
+    held = ExitStack()
     try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        file.close()
-        if isinstance(error, BlockingIOError):
-            return None
-        raise UserError(
-            f"cannot lock {folder} ({error.strerror}); use a file system that supports flock"
-        ) from error
-    return file
+        held.enter_context(filelock.FileLock(folder / name, blocking=False))
+    except filelock.Timeout:
+        return None
+    except (OSError, NotImplementedError) as error:
+        raise UserError(f"cannot lock {folder}: {getattr(error, 'strerror', error)}") from error
+    return held
 
 
 @contextmanager
@@ -80,7 +77,7 @@ def where_supported() -> Iterator[None]:
 
 
 def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)  # Windows syncs no reader.
     try:
         with where_supported():
             os.fsync(descriptor)

@@ -47,6 +47,11 @@ def called_from_python() -> Iterator[None]:
         _from_python.reset(token)
 
 
+def spelling(name: str) -> str:
+    """A flag's name, as a user would type it."""
+    return "--DiffAugment" if name == "diffaugment" else f"--{name.replace('_', '-')}"
+
+
 def train_command(**flags: str | float) -> str:
     if _from_python.get():
         # A class of a script or a notebook can only be given as itself.
@@ -54,5 +59,5 @@ def train_command(**flags: str | float) -> str:
             name: "<as before>" if "__main__:" in str(value) else repr(value) for name, value in flags.items()
         }
         return f"frugan.train({', '.join(f'{name}={value}' for name, value in values.items())})"
-    spelled = (f"--{name.replace('_', '-')}={value}" for name, value in flags.items())
+    spelled = (f"{spelling(name)}={value}" for name, value in flags.items())
     return shlex.join([*words("train"), *spelled])

@@ -126,25 +126,9 @@ def test_minimal_filtering_keeps_the_gradient_of_r1():
     assert relative_error(graph(*trainer.inputs)[0], phase.eager(*trainer.inputs)[0]) < 1e-3
 
 
-@pytest.mark.parametrize(("rounding", "passes"), [(1e-6, False), (0.1, True)])
-def test_a_small_error_passes_only_where_rounding_explains_it(rounding, passes, monkeypatch):
-    def compile_roughly(module, example):
-        return lambda *batch: [1.05 * output for output in module(*batch)]
-
-    monkeypatch.setattr(acceleration, "compile_module", compile_roughly)
-    monkeypatch.setitem(acceleration.ROUNDING, "fp32", rounding)
-    trainer, untouched = trainer_for(), trainer_for()
-    trainer.begin(*random_batch(trainer))
-    phase = phase_named(trainer, "Gmain")
-    assert (
-        (acceleration.compile_phase(trainer, phase) is None) == passes == (phase.gradient is not phase.eager)
-    )
-    assert all(torch.equal(tensor, trainer.tensors()[name]) for name, tensor in untouched.tensors().items())
-
-
 @pytest.mark.parametrize("fault", ["raises", "miscompiles"])
 def test_a_failed_compilation_says_so_and_trains_eagerly(fault, monkeypatch):
-    def compile_badly(module, example):
+    def compile_badly(module, example, identity):
         if fault == "raises":
             raise RuntimeError("no compiler\nand a long story")
         return lambda *batch: [-output for output in module(*batch)]

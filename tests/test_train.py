@@ -1,6 +1,7 @@
 """train.py through its command line."""
 
 import json
+import shlex
 import math
 import os
 import pty
@@ -235,7 +236,7 @@ def test_neither_a_continued_run_nor_the_memory_hint_leads_there(tmp_path, monke
     invoke("train", *TINY, "--batch-gpu=2", "--kimg=0.004", f"--run-dir={tmp_path}")
     assert "QADDRS ranks 1" in refusal("train", f"--resume={tmp_path}", "--batch-gpu=1")
     monkeypatch.setattr(trainer.Trainer, "step", lambda *_: torch.empty(2**50))
-    assert "try a lower --resolution" in refusal("train", f"--resume={tmp_path}", "--kimg=1")
+    assert "use a lower --resolution" in refusal("train", f"--resume={tmp_path}", "--kimg=1")
 
 
 def train_on_labels(folder, labels, *flags):
@@ -419,7 +420,9 @@ def test_a_reference_of_another_size_is_refused_before_training(tmp_path, photos
 
 def test_running_out_of_memory_names_a_batch_to_try(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer.Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    assert "try --batch-gpu=6" in refusal("train", *TINY, "--batch=12", f"--run-dir={tmp_path}")
+    hint = refusal("train", *TINY, "--batch=12", "--kimg=0.012", f"--run-dir={tmp_path}").partition("train.py")[2]
+    monkeypatch.undo()
+    assert "as 6 per pass" in invoke("train", *shlex.split(hint)).stdout
 
 
 def test_pinned_p_and_collapse_get_advice(tmp_path, monkeypatch):

@@ -1,12 +1,14 @@
 """Collectives that also work in a single process, where they do nothing."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from dnnlib.errors import gist
 from frugan_core.ranks import world_size
 
 T = TypeVar("T")
@@ -50,3 +52,15 @@ def gather_objects(value: T) -> list[T]:
     if world_size() > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+@contextmanager
+def failing_together() -> Iterator[None]:
+    """Around work without collectives: if it raises on one rank, it does on all."""
+    try:
+        yield
+    except Exception as error:
+        gather_objects(gist(error))
+        raise
+    if causes := [cause for cause in gather_objects("") if cause]:
+        raise RuntimeError(f"on another rank, {causes[0]}")

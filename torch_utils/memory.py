@@ -1,7 +1,9 @@
-"""Host memory for training on a CPU."""
+"""Running out of memory, and using the host's well."""
 
 import ctypes
 import platform
+
+import torch
 
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # From glibc's malloc.h.
 
@@ -12,3 +14,8 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """PyTorch's allocator for the host raises a plain RuntimeError."""
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "allocate memory" in str(error)

@@ -17,11 +17,11 @@ def has_bf16(device: torch.device) -> bool:
     return torch.cpu._is_avx512_bf16_supported()
 
 
-def best_precision(device: torch.device, network: nn.Module) -> str:
-    """The fastest precision with hardware support."""
+def best_precision(device: torch.device, network: nn.Module, may_use_bf16: bool = True) -> str:
+    """The fastest precision with hardware support. fp16 is how StyleGAN2's released code trains."""
     if device.type == "cuda" and is_fp16_safe(network):
         return "fp16"
-    return "bf16" if has_bf16(device) else "fp32"
+    return "bf16" if may_use_bf16 and has_bf16(device) else "fp32"
 
 
 def set_precision(network: nn.Module, precision: str) -> None:

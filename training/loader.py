@@ -9,7 +9,7 @@ import torch
 
 from dnnlib.console import progress_bar
 from training.data.parallel import default_threads, parallel_map
-from training.data.prefetch import Prefetcher
+from training.data.prefetch import Prefetcher, prefetcher
 from training.dataset import ImageFolderDataset
 
 MAX_RESIDENT_BYTES = 1 << 30
@@ -52,19 +52,19 @@ class BatchLoader:
             workers = workers or min(DEFAULT_WORKERS, default_threads())
             self.batches_ahead = max(MIN_BATCHES_AHEAD, IMAGES_AHEAD_PER_WORKER * workers // self._share)
             self._queued: deque[int] = deque()  # The positions of the batches being decoded.
-            self._images = Prefetcher(dataset, self._share, self.batches_ahead, workers)
+            self._images = prefetcher(dataset, self._share, self.batches_ahead, workers)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if isinstance(self._images, Prefetcher):
+        if not isinstance(self._images, torch.Tensor):
             self._images.close()
 
     def batch(self, position: int) -> tuple[torch.Tensor, torch.Tensor]:
         """This rank's uint8 [n, C, H, W] and float32 [n, label_dim], after `position` images on all ranks."""
         indices = self._indices(position)
-        if isinstance(self._images, Prefetcher):
+        if not isinstance(self._images, torch.Tensor):
             images = self._stream(self._images, position)
         else:
             images = self._gather(self._images, indices)
@@ -104,20 +104,20 @@ class BatchLoader:
             return images
         return torch.where(self._to_device(mirrored.astype(bool)).view(-1, 1, 1, 1), images.flip(3), images)
 
-    def _stream(self, prefetcher: Prefetcher, position: int) -> torch.Tensor:
+    def _stream(self, queue: Prefetcher, position: int) -> torch.Tensor:
         while self._queued and self._queued[0] != position:  # The caller has jumped.
             self._queued.popleft()
-            prefetcher.get()
-        self._top_up(prefetcher, position)
+            queue.get()
+        self._top_up(queue, position)
         self._queued.popleft()
-        images = self._to_device(prefetcher.get())
-        self._top_up(prefetcher, position + self._batch_size)
+        images = self._to_device(queue.get())
+        self._top_up(queue, position + self._batch_size)
         return images
 
-    def _top_up(self, prefetcher: Prefetcher, first_position: int) -> None:
+    def _top_up(self, queue: Prefetcher, first_position: int) -> None:
         while len(self._queued) < self.batches_ahead:
             self._queued.append(first_position + len(self._queued) * self._batch_size)
-            prefetcher.put(self._indices(self._queued[-1]))
+            queue.put(self._indices(self._queued[-1]))
 
 
 @lru_cache(maxsize=4)

@@ -48,7 +48,7 @@ class Recorder:
         self.saved_at = time.monotonic()
 
     def end_tick(self) -> None:
-        self.ticks.end_tick(self._probe)
+        self.ticks.end_tick(self._scores_on_held_out)
         checkpoints.require_finite(self.trainer)
 
     def write_snapshot(self, going_on: bool) -> None:
@@ -75,6 +75,11 @@ class Recorder:
         samples = self.folder.path / run_files.samples_name(str(self.snapshots.shelf.newest_snapshot))
         if self.folder.writer and samples.exists():
             self._picture.show(samples)
+
+    def _scores_on_held_out(self) -> dict[str, float]:
+        with self.folder.dispensable("Showing D the held-out images failed"):
+            return self._probe()
+        return {}
 
     @contextmanager
     def _refreshing(self) -> Iterator[None]:

@@ -14,6 +14,7 @@ from frugan_core.ranks import rank, world_size
 from metrics import evaluator
 from torch_utils import distributed
 from torch_utils.launch import launch
+from torch_utils.memory import is_shortage
 from training import messages
 from training.families import FAMILIES
 from training.loader import BatchLoader
@@ -24,9 +25,10 @@ from training.run.ledger import Ledger
 from training.run.run_folder import RunFolder, create_numbered
 from training.run.scorer import Scorer
 from training.run.stopping import StopRequest, leave_unfinished
-from training.settings import options, training_set
+from training.settings import own_code, passes, training_set
 from training.settings.config import OPTIONS_FILE, Config
 from training.settings.planning import Plan
+from training.step import fitting
 from training.step.acceleration import accelerate, tune_backend, worth_compiling
 from training.step.assembly import build_networks, import_own_code
 from training.step.own_checks import check_own_code
@@ -63,7 +65,7 @@ def _run_rank(device: torch.device, plan: Plan) -> Path:
     def draw_labels(count: int) -> Tensor:
         return torch.from_numpy(dataset.labels(torch.randint(len(dataset), (count,)).numpy()))
 
-    with stop.listening(), _explaining_memory(config):
+    with stop.listening(), _explaining_memory(plan):
         # All that can refuse the run comes before the run folder exists.
         import_own_code(experiment)
         networks = build_networks(experiment)
@@ -82,10 +84,13 @@ def _run_rank(device: torch.device, plan: Plan) -> Path:
             workers=execution.workers,
         )
         with loader:
-            if experiment.own_sources:
+            if experiment.own_sources or device.type == "cuda":
                 with torch.no_grad():
-                    trainer.loss.attach(dataset)  # For the trial only, since the state is not yet restored.
+                    trainer.loss.attach(dataset)  # For the trials only, since the state is not yet restored.
                 trainer.begin(*loader.batch(0))
+                with own_code.blaming(list(experiment.own_sources)):
+                    plan = _fit_the_card(plan, trainer, notes) if device.type == "cuda" else plan
+            if experiment.own_sources:
                 check_own_code(trainer)
             with _open_folder(plan, trainer) as folder:
                 with stop.deferred():
@@ -111,6 +116,18 @@ def _initialise(config: Config, networks: dict[str, torch.nn.Module]) -> list[st
         f"Fine-tuning from {without_secrets(source)}: kimg, p and Adam start afresh",
         *finetune.load_weights(source, networks),
     ]
+
+
+def _fit_the_card(plan: Plan, trainer: Trainer, notes: list[str]) -> Plan:
+    wanted, size = trainer.execution.batch_gpu, fitting.largest_pass(trainer, passes.possible(plan.config))
+    if size == wanted:
+        return plan
+    lack = f"too little of the GPU's memory is free for passes of {wanted}"
+    if size is None or "batch_gpu" in plan.config.flags or not passes.trains_alike(plan.config, size):
+        raise UserError(f"{lack}; {passes.remedy(plan, size)}")
+    trainer.use_pass(size)
+    notes.append(f"Passes of {size} train the same, and {lack}")
+    return replace(plan, config=replace(plan.config, execution=trainer.execution))
 
 
 def _settle_in(
@@ -184,14 +201,11 @@ def _open_folder(plan: Plan, trainer: Trainer) -> Iterator[RunFolder]:
 
 
 @contextmanager
-def _explaining_memory(config: Config) -> Iterator[None]:
+def _explaining_memory(plan: Plan) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as error:
-        if not isinstance(error, torch.OutOfMemoryError | MemoryError) and "allocate memory" not in str(
-            error
-        ):
+        if not is_shortage(error):
             raise
-        smaller = options.smaller_pass(config.experiment, config.execution)
-        remedy = f"--batch-gpu={smaller}" if smaller else "a lower --resolution or --cbase"
-        raise UserError(f"out of memory at --batch-gpu={config.execution.batch_gpu}; try {remedy}") from error
+        *smaller, size = None, *passes.possible(plan.config)
+        raise UserError(f"out of memory with passes of {size}; {passes.remedy(plan, smaller[-1])}") from error

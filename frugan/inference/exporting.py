@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dnnlib import EasyDict, UserError, outputs
+from dnnlib import EasyDict, UserError, extras, outputs
 from frugan.inference import files
 from frugan.inference.onnx_writer import FixedGenerator, run_onnx, write_onnx
 from frugan.inference.renderer import check_style_options, latents
@@ -24,6 +24,8 @@ def export(network: str, out: Path, file_format: str | None, truncation_psi: flo
     file_format = file_format or suffix
     if file_format not in ("pkl", "onnx"):
         raise UserError("give --format=pkl or --format=onnx, or end --out in .pkl or .onnx")
+    if file_format == "onnx":
+        extras.require("ONNX export", "onnx", "onnxscript", "onnxruntime")
     if suffix in ("pkl", "onnx", "safetensors") and suffix != file_format:
         raise UserError(f"--out ends in .{suffix}, but --format is {file_format}")
     if file_format == "pkl" and (truncation_psi, noise_mode) != (1, "const"):

@@ -1,7 +1,7 @@
 """Processes that decode batches into shared memory. Run as a module, this file is one of them.
 
-Threads would contend with the training step for the interpreter lock. `multiprocessing` would import the
-trainer, and with it torch, in every worker, and would leave its workers behind after `kill -9`.
+Threads, which Windows gets, contend with the training step for the interpreter lock. `multiprocessing` would
+import the trainer, and with it torch, in every worker, and would leave its workers behind after `kill -9`.
 """
 
 import itertools
@@ -13,6 +13,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from multiprocessing.connection import Connection, Pipe
@@ -21,6 +22,9 @@ from typing import Protocol
 import numpy as np
 
 from dnnlib import UserError
+from dnnlib.signals import STOP_SIGNALS
+
+CAN_PASS_DESCRIPTORS = os.name == "posix"
 
 
 class Images(Protocol):
@@ -33,9 +37,37 @@ class Images(Protocol):
     def image(self, index: int) -> np.ndarray: ...
 
 
-class Prefetcher:
-    """A queue of at most `capacity` batches: `put` indices, and `get` their images in the same order."""
+class Prefetcher(Protocol):
+    """A queue of batches: `put` indices, and `get` their images in the same order."""
 
+    def put(self, indices: np.ndarray) -> None: ...
+    def get(self) -> np.ndarray: ...  # uint8 [n, C, H, W], valid until the next `put`.
+    def close(self) -> None: ...
+
+
+def prefetcher(dataset: Images, batch_size: int, capacity: int, workers: int) -> Prefetcher:
+    """It holds at most `capacity` batches."""
+    if CAN_PASS_DESCRIPTORS:
+        return _Processes(dataset, batch_size, capacity, workers)
+    return _Threads(dataset, workers)
+
+
+class _Threads:
+    def __init__(self, dataset: Images, workers: int) -> None:
+        self._dataset, self._pool = dataset, ThreadPoolExecutor(workers, "decode")
+        self._queued: deque[Iterator[np.ndarray]] = deque()
+
+    def put(self, indices: np.ndarray) -> None:
+        self._queued.append(self._pool.map(self._dataset.image, indices.tolist()))
+
+    def get(self) -> np.ndarray:
+        return np.stack([*self._queued.popleft()])
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+
+class _Processes:
     def __init__(self, dataset: Images, batch_size: int, capacity: int, workers: int) -> None:
         shape = (capacity * batch_size, dataset.num_channels, dataset.resolution, dataset.resolution)
         self._batch_size = batch_size
@@ -48,7 +80,10 @@ class Prefetcher:
             for connection in connections:
                 connection.send((dataset, shape))
             self._turns = itertools.cycle(connections)
-            self.close = stack.pop_all().close
+            self._held = stack.pop_all()
+
+    def close(self) -> None:
+        self._held.close()
 
     def put(self, indices: np.ndarray) -> None:
         first_row = next(self._first_rows)
@@ -61,7 +96,6 @@ class Prefetcher:
         self._queued.append((first_row, list(jobs)))
 
     def get(self) -> np.ndarray:
-        """uint8 [n, C, H, W], valid until the next `put`."""
         first_row, connections = self._queued.popleft()
         with _reporting_death():
             faults = [connection.recv() for connection in connections]
@@ -112,7 +146,7 @@ def _reporting_death() -> Iterator[None]:
 
 def _serve(connection: Connection, memory: int) -> None:
     # A scheduler signals every process of a job, and the trainer still needs batches to finish its step.
-    for number in signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP:
+    for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     with suppress(EOFError, ConnectionError):  # However the trainer ends, its end of the pipe closes.
         dataset, shape = connection.recv()

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from dnnlib import UserError
+from dnnlib import UserError, extras
 from dnnlib.paths import user_path
 from dnnlib.unpickling import Inert, Unpickler
 from training.data import depth, survey
@@ -124,6 +124,7 @@ def _is_colour(image: Image.Image) -> bool:
 
 
 def _lsun(path: Path, max_images: int | None) -> Source:
+    extras.require("an LSUN database", "lmdb")
     import lmdb
 
     with _reading(path, "an LMDB database"):

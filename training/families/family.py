@@ -33,6 +33,8 @@ class Preset:
     target: float = 0.6
     ada_kimg: float = 500
     cutout_ratio: float = 0.5
+    #: Whether it may default to bf16: it is no paper's, and a paired run has shown that it learns as well.
+    learns_in_bf16: bool = False
 
 
 def ema_kimg_for(batch: int) -> float:

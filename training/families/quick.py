@@ -38,6 +38,7 @@ PRESETS = {
         always_ramps=True,
         aug=("gauss",),
         ada_kimg=20,
+        learns_in_bf16=True,
     )
 }
 

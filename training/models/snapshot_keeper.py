@@ -120,7 +120,9 @@ class SnapshotKeeper:
         save_snapshot(self.folder.path / name, self.trainer.networks, self.info())
         return self._write_samples(run_files.samples_name(name))
 
-    def _write_samples(self, name: str) -> Samples:
+    def _write_samples(self, name: str) -> Samples | None:
         assert self.grid is not None
         path, trainer = self.folder.path / name, self.trainer
-        return self.grid.save_fakes(path, trainer.G_ema, trainer.execution.batch_gpu, trainer.device)
+        with self.folder.dispensable(f"Drawing {name} failed"):
+            return self.grid.save_fakes(path, trainer.G_ema, trainer.execution.batch_gpu, trainer.device)
+        return None

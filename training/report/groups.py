@@ -9,8 +9,9 @@ from typing import Any
 
 from dnnlib import UserError
 from dnnlib.addresses import without_secrets
+from dnnlib.program import spelling
 from training.report.runs import Run
-from training.settings.flags import spelled, spelling
+from training.settings.flags import spelled
 
 MOST_GROUPS = 30
 #: Besides the seed, where a run lies and what it was run on.

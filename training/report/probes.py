@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from frugan_core.loss import Batch, GANLoss
+from torch_utils import distributed
 from torch_utils.pictures import quantise
 from training.report.exhibits import Exhibit, Strip, tiles_of
 from training.step.trainer import Trainer
@@ -19,10 +20,13 @@ def discriminator_view(trainer: Trainer, class_names: list[str]) -> Exhibit:
     """One pass of D's main phase on the last batch, which leaves no trace. All ranks call this together."""
     loss, batch, strips = trainer.loss, trainer.phases[0].rounds[0], []
     with trainer.rehearsal(optimising=False), torch.no_grad():
-        fake = loss.generate(batch.z, batch.fake_c)
-        for label, images, c in (("Reals", batch.real, batch.real_c), ("Fakes", fake, batch.fake_c)):
-            logits, pixels, features = _look(loss, images, c)
-            scores, weights = logits.mean(1), _weights(loss, logits, label == "Reals", batch)
+        with distributed.failing_together():  # Before the reductions, in which the ranks wait for each other.
+            fake = loss.generate(batch.z, batch.fake_c)
+            sides = (("Reals", batch.real, batch.real_c), ("Fakes", fake, batch.fake_c))
+            looks = [(label, c, *_look(loss, images, c)) for label, images, c in sides]
+        counted = [_weights(loss, logits, label == "Reals", batch) for label, _, logits, *_ in looks]
+        for (label, c, logits, pixels, features), weights in zip(looks, counted, strict=True):
+            scores = logits.mean(1)
             places = np.linspace(0, len(scores) - 1, min(len(scores), MOST_VIEWED)).round()
             shown = scores.argsort(descending=True)[places.astype(int).tolist()]
             captions = [f"{score:+.2f}" for score in scores[shown].tolist()]

@@ -6,10 +6,9 @@ import re
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
-from typing import IO
 
 from tensorboardX.event_file_writer import EventsWriter
 from tensorboardX.proto.event_pb2 import Event, SessionLog
@@ -53,7 +52,7 @@ class RunFolder:
 
     def __init__(self, path: Path, writer: bool) -> None:
         self.path, self.writer = path, writer
-        self._lock: IO[str] | None = None
+        self._lock: ExitStack | None = None
         self._events: EventsWriter | None = None
 
     def __enter__(self) -> "RunFolder":

@@ -49,11 +49,20 @@ class SampleGrid:
         self._save(path, self.dataset.images(self.indices))
 
     def save_fakes(self, path: Path, G: Any, batch: int, device: torch.device) -> Samples:
-        parts = zip(self.z.to(device).split(batch), self.c.to(device).split(batch), strict=True)
-        images = torch.cat([G(z, c, noise_mode="const").cpu() for z, c in parts])
+        images = self._draw(G, batch, device)
         samples = Samples(quantise(images), float(images.flatten()[::SPARSE].abs().median()))
         self._save(path, samples.pixels.numpy())
         return samples
+
+    def _draw(self, G: Any, batch: int, device: torch.device) -> Tensor:
+        """Fewer at a time if memory is short: what the CUDA graphs hold is of no use here."""
+        parts = zip(self.z.split(batch), self.c.split(batch), strict=True)
+        try:
+            return torch.cat([G(z.to(device), c.to(device), noise_mode="const").cpu() for z, c in parts])
+        except torch.OutOfMemoryError:
+            if batch == 1:
+                raise
+        return self._draw(G, batch // 2, device)
 
     def _save(self, path: Path, images: np.ndarray) -> None:
         save_grid(path, images.reshape(self.rows, self.columns, *images.shape[1:]).transpose(0, 3, 1, 4, 2))

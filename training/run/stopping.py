@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NoReturn
 
+from dnnlib.signals import STOP_SIGNALS
 from frugan_core.ranks import rank
 from torch_utils import distributed
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 EXIT_UNFINISHED = 75  # EX_TEMPFAIL of sysexits.h: try again later.
 ACKNOWLEDGEMENT = "Stopping: the state and a snapshot are saved after this iteration."
 
@@ -27,8 +27,8 @@ class StopRequest:
         if threading.current_thread() is not threading.main_thread():  # Signals reach only that one.
             yield
             return
-        under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
-        numbers = [number for number in SIGNALS if not (number == signal.SIGHUP and under_nohup)]
+        # Under nohup, a hang-up stays ignored.
+        numbers = [n for n in STOP_SIGNALS if (n.name, signal.getsignal(n)) != ("SIGHUP", signal.SIG_IGN)]
         previous = {number: signal.signal(number, self) for number in numbers}
         try:
             with self._acknowledging():
@@ -47,7 +47,7 @@ class StopRequest:
 
         def answer() -> None:
             while numbers := reader.recv(64):
-                if self._deferred and set(numbers) & set(SIGNALS) and rank() == 0:
+                if self._deferred and set(numbers) & set(STOP_SIGNALS) and rank() == 0:
                     _tell(ACKNOWLEDGEMENT)
 
         thread = threading.Thread(target=answer, daemon=True)

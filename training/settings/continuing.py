@@ -9,13 +9,14 @@ from dnnlib.addresses import is_url, without_secrets
 from dnnlib.cluster import launched_place
 from dnnlib.flags import Kwargs
 from dnnlib.paths import user_path
+from dnnlib.program import spelling
 from training import families
 from training.augment.catalogue import PIPES
 from training.data import demo
 from training.dataset import ImageFolderDataset
 from training.settings import options, own_code, own_source, training_set
 from training.settings.config import OPTIONS_FILE, Config, Experiment
-from training.settings.flags import PATH_FLAGS, REJECTIONS, experiment_options, spelled, spelling
+from training.settings.flags import PATH_FLAGS, REJECTIONS, experiment_options, spelled
 
 #: Giving one of these is the same as leaving the flag out.
 NEUTRAL = {"cond": False, "mirror": False, "seed": 0, "fp32": False, "reject": "none", "resume": "noresume"}

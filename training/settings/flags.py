@@ -97,7 +97,7 @@ EXECUTION = [
     option(
         "--reject-group", COUNT, "Samples that QADDRS ranks together [default: one pass of all processes]"
     ),
-    option("--precision", ("auto", "fp32", "bf16", "fp16"), "[default: auto, the fastest supported]"),
+    option("--precision", ("auto", "fp32", "bf16", "fp16"), "[default: auto, which follows the preset]"),
     option("--compile", ("auto", "on", "off"), "[default: auto, when the run is long enough to repay it]"),
     option("--workers", PROCESSES, "Decoders for a set too large for memory [default: 3]", "N"),
     option("--nobench", bool, "Do not let cuDNN time its kernels [default: 0]"),
@@ -118,11 +118,6 @@ def experiment_options() -> list[click.Option]:
         *_EXPERIMENT,
         *own.values(),
     ]
-
-
-def spelling(name: str) -> str:
-    """A flag's name, as a user would type it."""
-    return "--DiffAugment" if name == "diffaugment" else f"--{name.replace('_', '-')}"
 
 
 def spelled(value: Any) -> str:

@@ -11,12 +11,13 @@ import click
 from dnnlib import UserError
 from dnnlib.cluster import launched_place
 from dnnlib.flags import Flags, Kwargs
+from dnnlib.program import spelling
 from metrics.registry import check_names
 from training import families
 from training.families.family import DataFacts, Family, Request, Source, ema_kimg_for, largest_divisor
 from training.settings import augmentations, own_code, own_names
-from training.settings.config import Execution, Experiment
-from training.settings.flags import EXECUTION, REJECTIONS, experiment_options, spelling
+from training.settings.config import Config, Execution, Experiment
+from training.settings.flags import EXECUTION, REJECTIONS, experiment_options
 
 EMA_RAMPUP = 0.05  # The half-life is at most this share of the images shown.
 FAST_ADA_KIMG = 100  # With diffusion, and when fine-tuning.
@@ -61,6 +62,11 @@ def preset_name(given: Mapping[str, Any]) -> str:
 
 def family_of(given: Mapping[str, Any]) -> Family[Any]:
     return families.by_preset()[preset_name(given)]
+
+
+def preset_of(config: Config) -> Any:
+    resolution, flags = config.experiment.G_kwargs["img_resolution"], config.flags
+    return family_of(flags).preset(preset_name(flags), resolution, config.execution.num_gpus)
 
 
 def own_classes(given: Mapping[str, Any]) -> list[str]:
@@ -248,20 +254,6 @@ def can_rank(rejection: Kwargs, group: int) -> bool:
     batch = rejection["batch_size"]
     most = math.floor(Fraction(str(rejection["ratio"])) * batch)
     return not rejection["by_score"] or math.ceil(most / (batch // group)) < group
-
-
-def smaller_pass(experiment: Experiment, execution: Execution) -> int | None:
-    """The next `--batch-gpu` to try when memory runs out."""
-    if execution.batch_gpu == 1:
-        return None
-    size, rejection = (
-        largest_divisor(execution.batch_gpu, execution.batch_gpu // 2),
-        experiment.loss_kwargs.get("rejection"),
-    )
-    at_once = size * execution.num_gpus
-    if rejection and (at_once % (rejection["group"] or at_once) or not can_rank(rejection, at_once)):
-        return None
-    return size
 
 
 def _rejection(flag: Flags, batch: int) -> Kwargs:

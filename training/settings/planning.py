@@ -12,13 +12,14 @@ from dnnlib.addresses import is_url, without_secrets
 from dnnlib.cluster import launched_place
 from dnnlib.flags import Kwargs
 from dnnlib.paths import user_path
+from dnnlib.program import spelling
 from training.data import demo, holdout
 from training.data.depth import NO_DEEP_IMAGES
 from training.dataset import ImageFolderDataset
 from training.families.family import DataFacts, Machine, Source
 from training.settings import continuing, defaults, options
 from training.settings.config import OPTIONS_FILE, Config
-from training.settings.flags import PATH_FLAGS, spelling
+from training.settings.flags import PATH_FLAGS
 
 DEFAULT_OUTDIR = "training-runs"
 

@@ -73,7 +73,7 @@ def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     def build() -> None:
         phase.gradient = compile_module(phase.eager, phase.rounds[0], identity(trainer, phase.name))
 
-    if problem := _attempt(build) or _check(trainer, way(phase.gradient), way(phase.eager), optimising=False):
+    if problem := _attempt(build) or _check(checks.Reference(trainer, way(phase.eager)), way(phase.gradient)):
         phase.gradient = phase.eager
     return problem
 
@@ -81,9 +81,6 @@ def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
 def capture_phases(trainer: Trainer) -> str | None:
     """All or none: an eager phase beside the graphs' pool would need the memory twice."""
     recorder, names = cuda_graphs.Recorder(), _names(trainer)
-    with checks.trial(trainer):
-        for phase in trainer.phases:
-            recorder.warm_up(phase.update)
 
     def way(phase: PhaseStep, update: Callable[[], None]) -> checks.Way:
         def run() -> checks.Tensors:
@@ -98,9 +95,15 @@ def capture_phases(trainer: Trainer) -> str | None:
         for phase in trainer.phases:
             phase.run = recorder.record(phase.update)
 
+    references = [checks.Reference(trainer, way(phase, phase.update), True) for phase in trainer.phases]
+    for reference in references:
+        reference.record()
+    with checks.trial(trainer):
+        for phase in trainer.phases:
+            recorder.warm_up(phase.update)
     problem = _attempt(build)
-    for phase in trainer.phases:
-        problem = problem or _check(trainer, way(phase, phase.run), way(phase, phase.update), optimising=True)
+    for phase, reference in zip(trainer.phases, references, strict=True):
+        problem = problem or _check(reference, way(phase, phase.run))
     if problem:
         for phase in trainer.phases:
             phase.run = phase.update
@@ -123,9 +126,9 @@ def _attempt(stage: Callable[[], None]) -> str | None:
     return next(filter(None, distributed.gather_objects(problem)), None)
 
 
-def _check(trainer: Trainer, fast: checks.Way, plain: checks.Way, optimising: bool) -> str | None:
+def _check(reference: checks.Reference, fast: checks.Way) -> str | None:
     try:
-        checks.require_agreement(trainer, fast, plain, optimising)
+        reference.require_agreement(fast)
     except checks.Disagreement as fault:
         return str(fault)
     except (UserError, torch.OutOfMemoryError):

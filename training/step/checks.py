@@ -6,8 +6,8 @@ be half wrong. But rounding errs anew with each draw of the latents, and a fault
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cached_property
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from torch_utils import distributed
 from training.step.trainer import Trainer
 
 Tensors = dict[str, Tensor]
+Findings = dict[str, str]  # A sentence for each tensor or method that is amiss.
 Way = Callable[[], Tensors]  # It runs the phase, and gives the gradient of each parameter.
 
 TOLERANCE = {"fp32": 0.02, "fp16": 0.1, "bf16": 0.2}  # Of a tensor's norm.
@@ -26,10 +27,10 @@ ROUNDING_MARGIN = 3
 VANISHED = 0.01  # Of a tensor's norm. No rounding explains that.
 UNRELATED = 0.9  # Nor this error in the whole gradient. Zeros have an error of 1.
 NEGLIGIBLE = 1e-6  # Of the whole gradient's norm, or of a buffer's: what is left where terms cancel.
-DRAWS = 4
+DRAWS, RECORDED_DRAWS = 4, 2
 LEAST_EFFECT = 0.01  # Of the whole gradient, from which a method is seen to act in a phase.
 LEAST_RESPONSE = 0.25  # Of its effect on the plain way.
-TRIAL_P = 0.9
+TRIAL_P = 0.999  # N must rise in every draw, and a pipe may divide by 1 - p.
 TRIAL_STEPS = 3  # For N to leave 0.
 WHOLE = "the gradient"
 
@@ -53,40 +54,47 @@ def trial(trainer: Trainer, optimising: bool = True) -> Iterator[Callable[[int],
         yield restart_with_methods
 
 
-def require_agreement(trainer: Trainer, fast: Way, plain: Way, optimising: bool) -> None:
-    """In the gradient of each parameter, in what each buffer gains, and in the response to each method."""
-    with trial(trainer, optimising) as restart:
-        comparison = _Comparison(trainer, restart, fast, plain)
-        suspects: dict[str, str] | None = None
-        for draw in range(DRAWS):
-            suspects = comparison.faults(draw, suspects)
-            if not suspects:
-                return
-    assert suspects
-    raise Disagreement(next(iter(suspects.values())))
+class Reference:
+    """What a phase gives the plain way. With `optimising`, a way may move the optimisers."""
 
+    def __init__(self, trainer: Trainer, plain: Way, optimising: bool = False) -> None:
+        self.trainer, self.plain, self.optimising = trainer, plain, optimising
+        self._draws, self._strengths = DRAWS, _strengths(trainer)
+        self._recorded: dict[tuple[int, bool], Tensors] = {}
 
-@dataclass
-class _Comparison:
-    trainer: Trainer
-    restart: Callable[[int], None]
-    fast: Way
-    plain: Way
+    def record(self) -> None:
+        """For a way that replays the same kernels, and will leave this one no memory to run in."""
+        self._draws, self._strengths = RECORDED_DRAWS, {}
+        with trial(self.trainer, self.optimising) as self._restart:
+            for key in product(range(self._draws), (False, True)):
+                self._recorded[key] = {name: x.cpu() for name, x in self._expected(*key).items()}
 
-    def faults(self, draw: int, suspects: dict[str, str] | None) -> dict[str, str]:
-        """A sentence for each tensor or method that is amiss in this draw too."""
-        expected, actual = (self._outcome(way, draw) for way in (self.plain, self.fast))
+    def require_agreement(self, fast: Way) -> None:
+        """In each parameter's gradient, in what each buffer gains, and in the response to each method."""
+        with trial(self.trainer, self.optimising) as self._restart:
+            suspects = self._faults(fast, 0, None)
+            for draw in range(1, self._draws):
+                suspects = suspects and self._faults(fast, draw, suspects)
+        if suspects:
+            raise Disagreement(next(iter(suspects.values())))
+
+    def _faults(self, fast: Way, draw: int, suspects: Findings | None) -> Findings:
+        """Those of the `suspects` that are amiss in this draw too. At first, all are suspects."""
+        expected, actual = self._expected(draw), self._outcome(fast, draw)
         if broken := _on_any_rank({name: name for name in _newly_broken(actual, expected)}):
             raise Disagreement(f"{next(iter(broken))} is not finite")
         found = self._wrong_tensors(draw, actual, expected, suspects)
-        for name, strength in _strengths(self.trainer).items():
-            if not found and (suspects is None or name in suspects):
-                found = self._ignored(name, strength, draw, actual, expected)
+        for name, strength in self._strengths.items():
+            if suspects is None or name in suspects:
+                wanted = self._effect(strength, self.plain, draw, expected)
+                if distributed.any_rank(wanted > LEAST_EFFECT * _norms(expected)[WHOLE])[0]:
+                    ignored = self._effect(strength, fast, draw, actual) < LEAST_RESPONSE * wanted
+                    found = _on_any_rank({name: f"{name} has no effect on it"} if ignored else {}) | found
         return found
 
     def _wrong_tensors(
-        self, draw: int, actual: Tensors, expected: Tensors, suspects: dict[str, str] | None
-    ) -> dict[str, str]:
+        self, draw: int, actual: Tensors, expected: Tensors, suspects: Findings | None
+    ) -> Findings:
         sizes, errors, found_sizes = _norms(expected), _distances(actual, expected), _norms(actual)
         scales = _norms(self._buffers)
         doubtful = {
@@ -99,36 +107,34 @@ class _Comparison:
         }
         if not _on_any_rank(doubtful):
             return {}
-        noise = _distances(self._outcome(self.plain, draw, self._round), expected)
+        noise = _distances(self._expected(draw, rounded=True), expected)
+        # A very small gradient underflows in fp16, at places that depend on what is fused.
+        floor = ROUNDING[self.trainer.precision] * sizes[WHOLE]
         return _on_any_rank(
             {
                 name: sentence
                 for name, sentence in doubtful.items()
-                if errors[name] > ROUNDING_MARGIN * noise[name]
+                if errors[name] > ROUNDING_MARGIN * noise[name] + floor * name.startswith(WHOLE)
                 or found_sizes[name] < VANISHED * sizes[name]
                 or (name == WHOLE and errors[name] > UNRELATED * sizes[name])
             }
         )
 
-    def _ignored(
-        self, name: str, strength: Tensor, draw: int, actual: Tensors, expected: Tensors
-    ) -> dict[str, str]:
+    def _effect(self, strength: Tensor, way: Way, draw: int, with_it: Tensors) -> float:
         """Each way is compared with itself, so rounding cannot hide that one of them lacks a method."""
-
-        def effect(way: Way, before: Tensors) -> float:
-            value = strength.clone()
-            after = self._outcome(way, draw, strength.zero_)
+        value = strength.clone()
+        try:
+            return _distances(self._outcome(way, draw, strength.zero_), with_it)[WHOLE]
+        finally:
             strength.copy_(value)  # It may be no part of the state.
-            return _distances(after, before)[WHOLE]
 
-        wanted = effect(self.plain, expected)
-        if not distributed.any_rank(wanted > LEAST_EFFECT * _norms(expected)[WHOLE])[0]:
-            return {}
-        ignored = effect(self.fast, actual) < LEAST_RESPONSE * wanted
-        return _on_any_rank({name: f"{name} has no effect on it"} if ignored else {})
+    def _expected(self, draw: int, rounded: bool = False) -> Tensors:
+        if recorded := self._recorded.get((draw, rounded)):
+            return {name: x.to(self.trainer.device) for name, x in recorded.items()}
+        return self._outcome(self.plain, draw, self._round if rounded else None)
 
     def _outcome(self, way: Way, draw: int, change: Callable[[], object] | None = None) -> Tensors:
-        self.restart(draw)
+        self._restart(draw)
         if change:
             change()
         before = {name: buffer.clone() for name, buffer in self._buffers.items()}
@@ -179,5 +185,5 @@ def _with_whole(norms: Tensors) -> dict[str, float]:
     return {WHOLE: sum(norm**2 for name, norm in each.items() if name.startswith(WHOLE)) ** 0.5} | each
 
 
-def _on_any_rank(findings: dict[str, str]) -> dict[str, str]:
+def _on_any_rank(findings: Findings) -> Findings:
     return {name: text for each in distributed.gather_objects(findings) for name, text in each.items()}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from torch_utils.precision import best_precision, set_precision
 from torch_utils.training_stats import Collector
 from training.families import FAMILIES
 from training.families.family import Optimiser
-from training.settings import own_code
+from training.settings import options, own_code
 from training.settings.config import Config
 from training.step.assembly import build_loss
 from training.step.optimisers import build_optimiser, follow_schedule
@@ -42,8 +43,9 @@ class Trainer:
         self.loss = build_loss(self.experiment, networks["G"], networks["D"])
         self.loss.train().requires_grad_(False).to(device)
         self.G_ema: Any = networks["G_ema"].eval().requires_grad_(False).to(device)
-        asked = self.execution.precision
-        self.precision = best_precision(device, self.loss) if asked == "auto" else asked
+        self.precision = self.execution.precision
+        if self.precision == "auto":
+            self.precision = best_precision(device, self.loss, options.preset_of(config).learns_in_bf16)
         set_precision(self.loss, self.precision)
         set_precision(self.G_ema, self.precision)
 
@@ -52,9 +54,9 @@ class Trainer:
         self._averaged = [
             b.view(-1) for name, b in self.loss.state_dict().items() if name.endswith(RUNNING_AVERAGES)
         ]
-        self.inputs, rounds = self._allocate_inputs()
+        self.inputs = self._allocate_inputs()
         with own_code.blaming(list(self.experiment.own_sources)):
-            self._build_phases(rounds)
+            self._build_phases(self._rounds())
 
     def _build_phases(self, rounds: list[Batch]) -> None:
         phases = self.loss.phases()
@@ -99,6 +101,13 @@ class Trainer:
         if not self._attached:
             self.loss.attach(data)
         self._attached = True
+
+    def use_pass(self, size: int) -> None:
+        """Before any phase is compiled or captured."""
+        self.execution = replace(self.execution, batch_gpu=size)
+        rounds = self._rounds()
+        for phase in self.phases:
+            phase.rounds = rounds
 
     def step(self, images: Tensor, labels: Tensor) -> None:
         """One iteration on this rank's share of the batch: uint8 images, and labels."""
@@ -177,15 +186,17 @@ class Trainer:
         augment = status["Progress/overfit_p"] if self.experiment.adaptive else 0.0
         return {"Progress/augment": augment} | status
 
-    def _allocate_inputs(self) -> tuple[Batch, list[Batch]]:
-        """The buffers that every phase reads, and a view of them for each accumulation round."""
-        G, per_round = self.loss.G, self.execution.batch_gpu
-        share = self.experiment.batch_size // world_size()
+    def _allocate_inputs(self) -> Batch:
+        """The buffers that every phase reads."""
+        G, share = self.loss.G, self.experiment.batch_size // world_size()
         shapes = [(G.img_channels, G.img_resolution, G.img_resolution), (G.c_dim,), (G.z_dim,), (G.c_dim,)]
         buffers = [torch.zeros(share, *shape, device=self.device) for shape in shapes]
-        indices = [torch.full((), index, device=self.device) for index in range(share // per_round)]
-        views = zip(*(buffer.split(per_round) for buffer in buffers), indices, strict=True)
-        return Batch._make([*buffers, indices[0]]), [Batch._make(view) for view in views]
+        return Batch._make([*buffers, torch.full((), 0, device=self.device)])
+
+    def _rounds(self) -> list[Batch]:
+        """A view of the inputs for each accumulation round."""
+        views = zip(*(buffer.split(self.execution.batch_gpu) for buffer in self.inputs[:-1]), strict=True)
+        return [Batch._make([*view, self.inputs.round_index + index]) for index, view in enumerate(views)]
 
     def _recipe(self, learner: Learner) -> Optimiser:
         return self.family.optimisers[learner.optimiser or learner.network]
