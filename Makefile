@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install demo lint test test-slow
+.PHONY: install demo lint test test-slow test-versions
 
 install: $(INSTALLED)
 
@@ -25,3 +25,15 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -m slow
+
+# Every dependency at its lower bound, and then at its newest release.
+test-versions: test-on-lowest-direct test-on-highest
+
+test-on-%: install
+	$(BIN)/pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venvs/$*
+	$(BIN)/uv pip install --quiet --python .venvs/$* --upgrade --resolution $* --extra onnx --extra lsun -r pyproject.toml
+	$(BIN)/uv pip install --quiet --python .venvs/$* --editable ".[dev]"
+	.venvs/$*/bin/python train.py --version
+	.venvs/$*/bin/pytest -n 2 --dist worksteal
+	.venvs/$*/bin/pytest -m slow "tests/test_checks.py::test_really_compiled_phases_pass[stylegan2-fp32]"

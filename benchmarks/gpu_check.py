@@ -17,8 +17,19 @@ from dnnlib.flags import UserPath
 PART_SECONDS = 520
 
 
-def _tests(selection: str) -> list[str]:
-    return ["pytest", "-q", "--tb=short", "-m", "gpu", "-k", selection]
+def _tests(selection: str, *arguments: str) -> list[str]:
+    return [
+        "pytest",
+        "-q",
+        "-rA",
+        "--show-capture=no",
+        "--tb=short",
+        "-m",
+        "gpu",
+        "-k",
+        selection,
+        *arguments,
+    ]
 
 
 def _timing(*arguments: str) -> list[str]:
@@ -26,18 +37,18 @@ def _timing(*arguments: str) -> list[str]:
 
 
 PARTS = {
+    "families": _tests("as_users_get_it", "-n", "4"),
     "kernels": _tests("test_kernels"),
-    "graphs": _tests("not (test_kernels or demo or compiled)"),
-    "training": _tests("demo"),
-    "compiled": _tests("compiled and not test_kernels"),
+    "step": _tests("not (test_kernels or as_users_get_it or two_gpus)", "-n", "4"),
+    "two-gpus": _tests("two_gpus"),
     "low-shot": _timing("low-shot-qaddrs"),
     "stylegan2": _timing("stylegan2-256-b32"),
     "projected": _timing("projected-dani-b64"),
     "insgen": _timing("insgen-256"),
-    "low-shot-no-triton": _timing("--no-triton", "low-shot-qaddrs"),
+    "quick": _timing("quick-256"),
     "stylegan2-no-triton": _timing("--no-triton", "stylegan2-256-b32"),
-    "eager": _timing(
-        "--compile=off", "low-shot-qaddrs", "stylegan2-256-b32", "insgen-256", "projected-dani-b64"
+    "graphs-only": _timing(
+        "--compile=auto", "low-shot-qaddrs", "stylegan2-256-b32", "insgen-256", "projected-dani-b64"
     ),
 }
 
@@ -55,6 +66,8 @@ def run_part(name: str) -> dict[str, Any]:
         outcome, printed = "timed out", error.stdout or b""
     output = printed.decode(errors="replace")
     print(output)
+    if outcome == "passed" and " skipped" in output and " passed" not in output:
+        outcome = "skipped"
     timings = [json.loads(line) for line in output.splitlines() if line.startswith('{"case"')]
     if outcome == "passed" and any(timing["fallbacks"] for timing in timings):
         outcome = "fell back"
@@ -67,7 +80,7 @@ def run_part(name: str) -> dict[str, Any]:
 
 
 def table(parts: dict[str, Any]) -> str:
-    columns = ("case", "precision", "compile", "sec_per_kimg", "conv_share", "start_sec", "peak_gb")
+    columns = ("case", "precision", "compile", "sec_per_kimg", "conv_share", "start_sec", "held_gb")
     rows = [("part", "outcome", *columns), ("---",) * (2 + len(columns))]
     for name, part in parts.items():
         for timing in part["timings"] or [{}]:
@@ -91,7 +104,9 @@ def main(names: tuple[str, ...], out: Path) -> None:
         with atomic_path(out) as partial:
             partial.write_text(json.dumps(report, indent=2))
     print(table(report["parts"]))
-    if failed := [name for name in names or PARTS if report["parts"][name]["outcome"] != "passed"]:
+    if failed := [
+        name for name in names or PARTS if report["parts"][name]["outcome"] not in ("passed", "skipped")
+    ]:
         raise UserError(f"these parts did not pass: {', '.join(failed)}")
 
 

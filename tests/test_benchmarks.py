@@ -58,5 +58,9 @@ def test_the_parts_of_the_gpu_check_hold_each_gpu_test_once():
         [sys.executable, "-m", "pytest", "--co", "-q", "-m", "gpu", *files], text=True
     )
     tests = [line for line in listing.splitlines() if "::" in line]
-    parts = [collected(command[-1]) for command in gpu_check.PARTS.values() if command[0] == "pytest"]
+    parts = [
+        collected(command[command.index("-k") + 1])
+        for command in gpu_check.PARTS.values()
+        if command[0] == "pytest"
+    ]
     assert all(parts) and sorted(test for part in parts for test in part) == sorted(tests)

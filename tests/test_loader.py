@@ -81,6 +81,8 @@ def test_streamed_batches_equal_resident_ones_across_jumps(dataset, monkeypatch)
     resident = served(dataset, positions, **options)
     monkeypatch.setattr(loader, "MAX_RESIDENT_BYTES", 0)
     assert served(dataset, positions, workers=2, **options) == resident
+    monkeypatch.setattr("training.data.prefetch.CAN_PASS_DESCRIPTORS", False)  # As on Windows.
+    assert served(dataset, positions, workers=2, **options) == resident
 
 
 def test_a_small_set_is_read_once(dataset):

@@ -17,7 +17,7 @@ from torch_utils.precision import set_precision
 from training.networks.backbone import prefetch_features
 from training.networks.fastgan import Generator
 from training.networks.freezing import freeze
-from training.networks.projected import Discriminator, Mixer
+from training.networks.projected import Discriminator, Mixer, stretched
 
 TINY = "test_efficientnet"
 
@@ -94,6 +94,13 @@ def test_mixer_is_ccm_then_csm():
     for given, added in (coarser, coarser), (None, 0):
         x = F.interpolate(pointwise(ccm, tap) + added, scale_factor=2, mode="bilinear", align_corners=True)
         assert relative_error(Mixer(ccm, csm, 12)(tap, given), pointwise(csm, x)) < 1e-6
+
+
+@pytest.mark.parametrize(("side", "size"), [(1, 2), (7, 14), (4, 7)])
+def test_the_gpus_enlargement_is_bilinear(side, size):
+    x = torch.randn(2, 3, side, side)
+    expected = F.interpolate(x, size, mode="bilinear", align_corners=True)
+    assert relative_error(stretched(x.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2), expected) < 1e-6
 
 
 @pytest.mark.parametrize("c_dim", [0, 3])

@@ -1,10 +1,10 @@
 """train.py through its command line."""
 
 import json
-import shlex
 import math
 import os
 import pty
+import shlex
 import subprocess
 import sys
 
@@ -420,7 +420,9 @@ def test_a_reference_of_another_size_is_refused_before_training(tmp_path, photos
 
 def test_running_out_of_memory_names_a_batch_to_try(tmp_path, monkeypatch):
     monkeypatch.setattr(trainer.Trainer, "step", lambda *_: torch.empty(2**60, dtype=torch.uint8))
-    hint = refusal("train", *TINY, "--batch=12", "--kimg=0.012", f"--run-dir={tmp_path}").partition("train.py")[2]
+    hint = refusal("train", *TINY, "--batch=12", "--kimg=0.012", f"--run-dir={tmp_path}").partition(
+        "train.py"
+    )[2]
     monkeypatch.undo()
     assert "as 6 per pass" in invoke("train", *shlex.split(hint)).stdout
 

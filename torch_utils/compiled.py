@@ -18,6 +18,10 @@ INDUCTOR_OPTIONS: dict[str, Any] = {
     "reorder_for_peak_memory": False,
 }
 CPU_OPTIONS = {
+    # One file for all kernels, since each file costs the compiler a second. Their caller needs no optimising.
+    "cpp_wrapper": True,
+    "cpp_wrapper_build_separate": True,
+    "aot_inductor.compile_wrapper_opt_level": "O0",
     "size_asserts": False,  # Shapes never change. A GPU keeps them, since a graph's replay skips them anyway.
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-adds, as in PyTorch's own kernels.
 }

@@ -60,7 +60,7 @@ def prefetch(plans: list[Plan]) -> None:
 def _run_rank(device: torch.device, plan: Plan) -> Path:
     config, dataset, stop = plan.config, plan.dataset, StopRequest()
     experiment, execution = config.experiment, config.execution
-    tune_backend(execution)
+    tune_backend(config)
 
     def draw_labels(count: int) -> Tensor:
         return torch.from_numpy(dataset.labels(torch.randint(len(dataset), (count,)).numpy()))
@@ -153,7 +153,7 @@ def _settle_in(
     if has_length and not trainer.finished:
         trainer.attach(plan.dataset)
         trainer.begin(*loader.batch(trainer.images_shown))
-        folder.say(length.forecast(trainer, worth_compiling(trainer)))
+        folder.say(length.forecast(trainer, bool(worth_compiling(trainer))))
     recorder = Recorder(trainer, plan.dataset, folder, ledger, scorer)
     if restored is None:
         trainer.study(plan.dataset)

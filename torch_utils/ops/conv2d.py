@@ -5,6 +5,8 @@ kernel, which is slow on every device. But ⟨y, conv(x, w)⟩ is linear in each
 its three partial derivatives are closed under differentiation, and one function serves for all.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +15,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 INPUT, WEIGHT, OUTPUT = range(3)
+_unwanted: set[int] = set()  # Not local to a thread, since a GPU's backward pass has its own.
 
 
 class Geometry(NamedTuple):
@@ -30,6 +33,16 @@ def conv_transpose2d(y: Tensor, w: Tensor, stride: int) -> Tensor:
     """`w` is [in, out, k, k], as in PyTorch."""
     size = [(n - 1) * stride + k for n, k in zip(y.shape[2:], w.shape[2:], strict=True)]
     return _Partial.apply(INPUT, Geometry((y.shape[0], w.shape[1], *size), w.shape, stride, (0, 0)), w, y)
+
+
+@contextmanager
+def skipping_weights() -> Iterator[None]:
+    """Around a gradient by the input alone. Autograd does not tell a function which gradients it will use."""
+    _unwanted.add(WEIGHT)
+    try:
+        yield
+    finally:
+        _unwanted.clear()
 
 
 def _partial(wanted: int, geometry: Geometry, first: Tensor, second: Tensor) -> Tensor:
@@ -59,7 +72,9 @@ class _Partial(torch.autograd.Function):
         operands.insert(ctx.wanted, grad)
         given = [role for role in (INPUT, WEIGHT, OUTPUT) if role != ctx.wanted]
         grads = [
-            _Partial.apply(role, ctx.geometry, *operands[:role], *operands[role + 1 :]) if needed else None
+            _Partial.apply(role, ctx.geometry, *operands[:role], *operands[role + 1 :])
+            if needed and role not in _unwanted
+            else None
             for role, needed in zip(given, ctx.needs_input_grad[2:], strict=True)
         ]
         return None, None, *grads

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from frugan_core.loss import Batch, GANLoss, Learner, Objective, Phase
 from frugan_core.ranks import all_gather
+from torch_utils.ops.conv2d import skipping_weights
 
 G_REG_INTERVAL = 4
 D_REG_INTERVAL = 16
@@ -88,7 +89,8 @@ class StyleGAN2Loss(GANLoss):
         images = self.G.synthesis(ws)
         # Not randn_like, whose values follow a memory layout that the compiler is free to change.
         direction = torch.randn(images.shape, device=images.device) / math.sqrt(math.prod(images.shape[2:]))
-        (pulled_back,) = torch.autograd.grad(images, ws, direction, create_graph=True)
+        with skipping_weights():
+            (pulled_back,) = torch.autograd.grad(images, ws, direction, create_graph=True)
         lengths = pulled_back.square().sum(2).mean(1).sqrt()
         mean = torch.lerp(self.pl_mean.clone(), lengths.mean(), self.pl_decay)
         # One overflow in low precision must not poison the running mean for the rest of the run.
@@ -102,7 +104,8 @@ class StyleGAN2Loss(GANLoss):
         """γ/2 · ‖∇D‖² at the reals, differentiated through the augmentation."""
         real = batch.real.detach().requires_grad_()
         logits = self.discriminate(real, batch.real_c)
-        (slopes,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
+        with skipping_weights():
+            (slopes,) = torch.autograd.grad(logits.sum(), real, create_graph=True)
         penalties = slopes.square().sum((1, 2, 3))
         losses = self.r1_gamma / 2 * penalties
         return losses.mean(), {"Loss/r1_penalty": penalties, "Loss/D/reg": losses}

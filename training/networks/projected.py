@@ -46,7 +46,16 @@ class Mixer(nn.Module):
         x = F.linear(tap.permute(0, 2, 3, 1), self.tap_weight.to(tap.dtype), self.bias.to(tap.dtype))
         if coarser is not None:
             x = x + F.linear(coarser.permute(0, 2, 3, 1), self.coarser_weight.to(tap.dtype))
+        if not x.is_cpu:  # A GPU makes the gradient of `interpolate` by atomic additions, which are slow.
+            return stretched(x, self.out_size).permute(0, 3, 1, 2)
         return F.interpolate(x.permute(0, 3, 1, 2), self.out_size, mode="bilinear", align_corners=True)
+
+
+def stretched(x: Tensor, size: int) -> Tensor:
+    """Bilinear enlargement of [B, H, H, C] with aligned corners, as two matrix products."""
+    places = torch.linspace(0, x.shape[1] - 1, size, device=x.device)
+    weights = (1 - (places[:, None] - torch.arange(x.shape[1], device=x.device)).abs()).relu().to(x.dtype)
+    return weights @ (weights @ x.flatten(2)).unflatten(2, x.shape[2:])
 
 
 class ScaleDiscriminator(nn.Module):

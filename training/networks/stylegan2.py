@@ -242,10 +242,13 @@ class ToRGBLayer(nn.Module):
         self.bias = nn.Parameter(torch.zeros(out_channels))
 
     def forward(self, x: Tensor, w: Tensor) -> Tensor:
-        # With so few outputs, a matrix per sample is far smaller than a modulated copy of x.
-        matrices = self.weight.flatten(1) * (self.affine(w) * self.weight_gain)[:, None]  # [B, out, in]
-        pixels = x.flatten(2).transpose(1, 2) @ matrices.to(x.dtype).transpose(1, 2)  # [B, H·W, out]
-        rgb = pixels.transpose(1, 2).unflatten(2, x.shape[2:]).float()
+        styles = self.affine(w) * self.weight_gain
+        if not x.is_cpu:  # The weight gradient of the product below is too few, long sums to fill a GPU.
+            rgb = conv2d_resample(x * styles.to(x.dtype)[:, :, None, None], self.weight.to(x.dtype)).float()
+        else:  # With so few outputs, a matrix per sample is far smaller than a modulated copy of x.
+            matrices = self.weight.flatten(1) * styles[:, None]  # [B, out, in]
+            pixels = x.flatten(2).transpose(1, 2) @ matrices.to(x.dtype).transpose(1, 2)  # [B, H·W, out]
+            rgb = pixels.transpose(1, 2).unflatten(2, x.shape[2:]).float()
         return activate(rgb, self.bias, "linear", 1, self.conv_clamp)
 
 

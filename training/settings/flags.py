@@ -101,7 +101,7 @@ EXECUTION = [
     option("--compile", ("auto", "on", "off"), "[default: auto, when the run is long enough to repay it]"),
     option("--workers", PROCESSES, "Decoders for a set too large for memory [default: 3]", "N"),
     option("--nobench", bool, "Do not let cuDNN time its kernels [default: 0]"),
-    option("--allow-tf32", bool, "Use TF32 in float32 layers on a GPU [default: 0]"),
+    option("--allow-tf32", bool, "Use TF32 in float32 layers on a GPU [default: follows the preset]"),
     option("--nhwc", bool, "A hint that changes nothing: channels-last is always on"),
 ]
 

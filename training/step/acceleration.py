@@ -1,5 +1,6 @@
 """Compile each phase and capture it as a CUDA graph, checking both against the plain path."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 
@@ -13,44 +14,55 @@ from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
 from torch_utils.memory import reuse_freed_memory
 from torch_utils.ops import kernels
-from training.settings.config import Execution
+from training.settings import options
+from training.settings.config import Config
 from training.step import checks
 from training.step.identity import identity
 from training.step.optimisers import first_moments
 from training.step.phases import PhaseStep
 from training.step.trainer import Trainer
 
-# Compilation takes minutes. These are the lengths from which it is repaid, per rank.
-GPU_BREAK_EVEN_ITERATIONS = 5000
-BREAK_EVEN_MINUTES = {"cpu": 30, "cuda": 20}
+# How often a phase must run on a GPU to repay its compilation, and how long a run with each iteration in it.
+GPU_BREAK_EVEN_RUNS = 5000
+BREAK_EVEN_MINUTES = {"cpu": 10, "cuda": 20}
 
 
-def tune_backend(execution: Execution) -> None:
+def tune_backend(config: Config) -> None:
+    execution = config.execution
     torch.backends.cudnn.benchmark = execution.cudnn_benchmark
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
+    torch.backends.cuda.matmul.allow_tf32 = execution.allow_tf32
+    # TF32 rounds less than bf16 does, so it cannot harm convolutions that learn in that.
+    harmless = options.preset_of(config).learns_in_bf16 and execution.precision != "fp32"
+    torch.backends.cudnn.allow_tf32 = config.flags.get("allow_tf32", harmless)
     kernels.allowed = kernels.WANTED and execution.compile != "off"
 
 
-def worth_compiling(trainer: Trainer) -> bool:
+def worth_compiling(trainer: Trainer) -> list[PhaseStep]:
     """Judged from the whole run's size and never from a clock, so a continued run decides alike."""
-    if trainer.execution.compile != "auto":
-        return trainer.execution.compile == "on"
-    if trainer.execution.minutes:
-        return trainer.execution.minutes >= BREAK_EVEN_MINUTES[trainer.device.type]
-    images = trainer.execution.total_images
-    if trainer.device.type == "cuda":
-        return images / trainer.experiment.batch_size >= GPU_BREAK_EVEN_ITERATIONS
-    return images * trainer.G_ema.img_resolution**2 / world_size() >= trainer.family.cpu_compiles_from
+    execution, batch = trainer.execution, trainer.experiment.batch_size
+
+    def repaid(phase: PhaseStep) -> bool:
+        if execution.compile != "auto":
+            return execution.compile == "on"
+        if execution.minutes:
+            return execution.minutes / phase.interval >= BREAK_EVEN_MINUTES[trainer.device.type]
+        runs = phase.runs(0, math.ceil(execution.total_images / batch))
+        if trainer.device.type == "cuda":
+            return runs >= GPU_BREAK_EVEN_RUNS
+        return (
+            runs * batch * trainer.G_ema.img_resolution**2 / world_size() >= trainer.family.cpu_compiles_from
+        )
+
+    # A phase that only opens a run never is.
+    return [phase for phase in trainer.phases if phase.eager.phase.stop == sys.maxsize and repaid(phase)]
 
 
 def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
     """Call after `trainer.begin`, on all ranks. What fails a stage goes on without that stage."""
-    if worth_compiling(trainer):
-        # A phase that only opens a run would not repay it.
-        for phase in (phase for phase in trainer.phases if phase.eager.phase.stop == sys.maxsize):
-            say(f"Compiling {phase.name}...")
-            if problem := compile_phase(trainer, phase):
-                say(f"{phase.name} runs eagerly: {problem}")
+    for phase in worth_compiling(trainer):
+        say(f"Compiling {phase.name}...")
+        if problem := compile_phase(trainer, phase):
+            say(f"{phase.name} runs eagerly: {problem}")
     graphs = trainer.device.type == "cuda" and trainer.execution.compile != "off"
     if graphs and (problem := capture_phases(trainer)):
         say(f"Training runs without CUDA graphs: {problem}")

@@ -28,7 +28,8 @@ def identity(trainer: Trainer, phase: str) -> str | None:
     facts = [
         phase,
         asdict(trainer.experiment) | dict.fromkeys(("description", "random_seed", "finetune_from")),
-        [trainer.precision, execution.batch_gpu, execution.allow_tf32, kernels.allowed, kernels.failures],
+        [trainer.precision, execution.batch_gpu, kernels.allowed, kernels.failures],
+        [torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.allow_tf32],
         [rank(), world_size(), str(device), torch.get_num_threads(), torch.backends.cpu.get_cpu_capability()],
         device.type == "cuda" and torch.cuda.get_device_name(device),
         [sys.version, *(getattr(sys.modules.get(name), "__version__", None) for name in TRACED_LIBRARIES)],
