@@ -31,7 +31,7 @@ CASES: dict[str, dict[str, Any]] = {
         "reject": "qaddrs",
     },
     "insgen-64": _SMALL | _HALF_ADA | {"cfg": "insgen"},
-    "insgen-256": {"cfg": "insgen", "resolution": 256, "batch": 32, "batch_gpu": 32} | _HALF_ADA,
+    "insgen-256": {"cfg": "insgen", "resolution": 256, "batch": 32} | _HALF_ADA,
     "projected-dani": {"cfg": "fastgan", "resolution": 256, "batch": 4, "aug": ["dani"]},
     "quick-64": {"cfg": "quick", "resolution": 64, "without": ["warmup"]},
     "quick-256": {"cfg": "quick", "resolution": 256, "without": ["warmup"]},
