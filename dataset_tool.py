@@ -3,7 +3,8 @@
 import click
 
 from dnnlib.cli import Command
-from dnnlib.flags import LARGEST, PROCESSES, ValueRange
+from dnnlib.flags import LARGEST, PROCESSES, Resolution, ValueRange
+from dnnlib.sizes import Size
 
 POSITIVE = click.IntRange(1, LARGEST)
 
@@ -17,6 +18,7 @@ POSITIVE = click.IntRange(1, LARGEST)
     type=click.Choice(["center-crop", "center-crop-wide"]),
     help="Crop before resizing. Without it, images are stretched to the size.",
 )
+@click.option("--resolution", type=Resolution(), help="Output size, as in 256 or 384x256.")
 @click.option("--width", type=POSITIVE, metavar="N", help="Output width.  [default: that of the source]")
 @click.option("--height", type=POSITIVE, metavar="N", help="Output height.  [default: that of the source]")
 @click.option(
@@ -38,6 +40,7 @@ def main(
     dest: str,
     max_images: int | None,
     transform: str | None,
+    resolution: int | str | None,
     width: int | None,
     height: int | None,
     resize_filter: str,
@@ -57,10 +60,14 @@ def main(
 
     \b
     Example:
-      python dataset_tool.py --source=cats --dest=cats.zip --transform=center-crop --width=256 --height=256
+      python dataset_tool.py --source=cats --dest=cats.zip --transform=center-crop --resolution=256
     """
     from training.data.convert import Recipe, convert_dataset
 
+    if resolution is not None:
+        if width or height:
+            raise click.UsageError("give either --resolution, or --width and --height")
+        width, height = Size.of(resolution)
     recipe = Recipe(transform, width, height, resize_filter)
     convert_dataset(source, dest, recipe, max_images, workers, value_range)
 

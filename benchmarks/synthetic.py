@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dnnlib.sizes import Resolution, Size
 from training.families.family import DataFacts
 from training.settings.config import Config
 from training.settings.options import resolve_execution, resolve_experiment
@@ -17,13 +18,13 @@ SET_SIZE = 100
 
 
 def config_for(
-    resolution: int, channels: int = 3, label_dim: int = 0, ranks: int = 1, **flags: Any
+    resolution: Resolution, channels: int = 3, label_dim: int = 0, ranks: int = 1, **flags: Any
 ) -> Config:
     flags = {"data": "unused", "metrics": [], "cfg": "auto"} | {
         name: value for name, value in flags.items() if value is not None
     }
     execution = resolve_execution(flags, resolution, ranks)
-    facts = DataFacts("synthetic", {}, "", SET_SIZE, resolution, channels, label_dim)
+    facts = DataFacts("synthetic", {}, "", SET_SIZE, Size.of(resolution), channels, label_dim)
     return Config(resolve_experiment(flags, facts, execution), execution, flags)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from dnnlib.paths import user_path
+from dnnlib.sizes import Size
 
 Kwargs = dict[str, Any]  # Constructor arguments or flags, as JSON values.
 
@@ -50,6 +51,18 @@ class ValueRange(click.ParamType):
         if len(ends) != 2 or not ends[0] < ends[1]:
             self.fail(f"{value!r} is not the values of black and of white, as in 0,4095.", param, ctx)
         return ends
+
+
+class Resolution(click.ParamType):
+    """A side, or `WIDTHxHEIGHT`."""
+
+    name = "size"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return Size.of(value).resolution
+        except ValueError as error:
+            self.fail(f"{error}.", param, ctx)
 
 
 class CommaList(click.ParamType):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from dnnlib import UserError
+from dnnlib.sizes import Resolution, Size
 from metrics import memorization
 from metrics.density_coverage import density_coverage
 from metrics.detectors import THUMBNAILS, Detector, find_detector
@@ -171,11 +172,15 @@ class Evaluator:
             ]
         )
 
+    @property
+    def _size(self) -> Size:
+        return Size(width=self.image_shape[2], height=self.image_shape[1])
+
     def _check(self, training_set: ImageSet | None, G: Any) -> None:
-        channels, resolution, _ = self.image_shape
+        channels, resolution = self.image_shape[0], self._size.resolution
         for metric in self.metrics:
             if metric.family == "path_length":
-                check_path_length(metric, resolution, G)
+                check_path_length(metric, min(self._size), G)
             reals = self._real_set(metric, training_set)
             if reals is None and metric.needs_reference:
                 raise UserError(f"{metric.name} needs a reference set; name one with --data")
@@ -264,7 +269,7 @@ class Evaluator:
             "detector": detector.name,
             "detector_sha256": detector.checksum,
             "resize": detector.resize,
-            "resolution": self.image_shape[1],
+            "resolution": self._size.resolution,
             "num_gen": self.counts[metric],
             "num_real": 0 if reals is None else self._real_count(metric, reals),
             **({} if reals is None else _identify("reference", reals)),
@@ -279,8 +284,8 @@ def _identify(role: str, images: ImageSet) -> dict[str, Any]:
     return {role: images.name, f"{role}_hash": images.content_hash, f"{role}_resized": resized}
 
 
-def _describe(channels: int, resolution: int) -> str:
-    return f"{resolution}x{resolution} with {channels} channel{'s' * (channels != 1)}"
+def _describe(channels: int, resolution: Resolution) -> str:
+    return f"{Size.of(resolution)} with {channels} channel{'s' * (channels != 1)}"
 
 
 @contextmanager

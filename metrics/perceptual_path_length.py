@@ -63,6 +63,6 @@ def _render(G: Any, ws: Tensor, noise_seed: int, crop: bool) -> Tensor:
     with seeded(noise_seed, ws.device):  # Both ends of a step get the same layer noise.
         images = checked(G.synthesis(ws, noise_mode="random", force_fp32=True))
     if crop:  # To the face of an aligned portrait.
-        eighth = G.img_resolution // 8
-        images = images[:, :, 3 * eighth : 7 * eighth, 2 * eighth : 6 * eighth]
+        down, across = (side // 8 for side in images.shape[2:])
+        images = images[:, :, 3 * down : 7 * down, 2 * across : 6 * across]
     return F.avg_pool2d(images, max(G.img_resolution // LARGEST_SIZE, 1))

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dnnlib import UserError
+from dnnlib.sizes import Resolution
 from torch_utils.pictures import quantise
 
 
@@ -18,9 +19,9 @@ class ImageSet(Protocol):
     @property
     def name(self) -> str: ...
     @property
-    def resolution(self) -> int: ...
+    def resolution(self) -> Resolution: ...
     @property
-    def native_resolution(self) -> int | None: ...  # None: the files differ in size.
+    def native_resolution(self) -> Resolution | None: ...  # None: the files differ in size.
     @property
     def num_originals(self) -> int: ...  # Any images after these are mirror images.
     @property

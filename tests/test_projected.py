@@ -93,14 +93,14 @@ def test_mixer_is_ccm_then_csm():
 
     for given, added in (coarser, coarser), (None, 0):
         x = F.interpolate(pointwise(ccm, tap) + added, scale_factor=2, mode="bilinear", align_corners=True)
-        assert relative_error(Mixer(ccm, csm, 12)(tap, given), pointwise(csm, x)) < 1e-6
+        assert relative_error(Mixer(ccm, csm, (12, 12))(tap, given), pointwise(csm, x)) < 1e-6
 
 
 @pytest.mark.parametrize(("side", "size"), [(1, 2), (7, 14), (4, 7)])
 def test_the_gpus_enlargement_is_bilinear(side, size):
     x = torch.randn(2, 3, side, side)
     expected = F.interpolate(x, size, mode="bilinear", align_corners=True)
-    assert relative_error(stretched(x.permute(0, 2, 3, 1), size).permute(0, 3, 1, 2), expected) < 1e-6
+    assert relative_error(stretched(x.permute(0, 2, 3, 1), (size, size)).permute(0, 3, 1, 2), expected) < 1e-6
 
 
 @pytest.mark.parametrize("c_dim", [0, 3])
@@ -127,7 +127,7 @@ def test_published_shapes_on_meta(resolution, logits):
     side = max(resolution, 224)
     shapes = [(64, side // 2), (64, side // 4), (128, side // 8), (256, side // 16)]
     assert [x.shape[1:3] for x in D.project(img)] == shapes
-    assert [channels for channels, _ in D.backbone.shapes] == [24, 40, 112, 320]
+    assert [channels for channels, *_ in D.backbone.shapes] == [24, 40, 112, 320]
     widths = [[len(block[0].weight) for block in scale.blocks] for scale in D.scales]
     assert widths == [[64, 128, 256, 512], [128, 256, 512], [256, 512], [512]]
     y = D(img, None)

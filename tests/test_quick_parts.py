@@ -70,7 +70,7 @@ def test_resizing_by_products_is_interpolation():
 def test_alignment_finds_known_shifts_and_its_flows_invert():
     shifts = 0.3 * torch.rand(12, 2, 1, 1) - 0.15
     landmarks = 1.2 * torch.rand(40, 2, 1, 1) - 0.6
-    places = pixel_centres(16, torch.device("cpu"))
+    places = pixel_centres((16, 16), torch.device("cpu"))
     maps = (-((places - shifts)[:, None] - landmarks).square().sum(2) / 0.08).exp()
     flows, _ = alignment.align([maps], alignment.STEPS)
     assert relative_error(flows[:, :, 5:11, 5:11].mean((2, 3)), (shifts - shifts.mean(0)).flatten(1)) < 0.2
@@ -118,7 +118,7 @@ def test_patches_come_from_the_same_place_and_class_but_not_from_the_nearest_pho
 
 def test_with_label_vectors_a_copy_is_still_no_target():
     maps, years = torch.randn(30, 3, 16, 16), 2000 + 10 * torch.randn(30, 40)
-    bank = Bank(torch.zeros(30, 3, 32, 32, dtype=torch.uint8), years, [(3, 16, 16)], torch.float32)
+    bank = Bank(torch.zeros(30, 3, 32, 32, dtype=torch.uint8), years, [(3, 16, 16)], (8, 8), torch.float32)
     bank.levels[0].store(0, maps)
     assert 0.6 < bank.patch_errors([maps[:4]], years[:4]).min() < 0.95  # One unrelated photo would give 1.13.
 

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, ImageOps
 from torch import Tensor
 
 from torch_utils.likeness import Matches
@@ -69,6 +69,7 @@ def save_closest_pairs(path: Path, matches: Matches, fakes: Images, reals: Image
         )
         for x, (image, caption) in zip((left, left + TILE), halves, strict=True):
             pixels = image.expand(3, -1, -1).permute(1, 2, 0).cpu().numpy()
-            sheet.paste(Image.fromarray(pixels).resize((TILE, TILE), Image.Resampling.LANCZOS), (x, top))
+            tile = ImageOps.pad(Image.fromarray(pixels), (TILE, TILE), Image.Resampling.LANCZOS, "white")
+            sheet.paste(tile, (x, top))
             pen.text((x, top + TILE + 3), caption, "firebrick" if is_copy else "black", font)
     save_picture(path, np.asarray(sheet))

@@ -29,6 +29,6 @@ def save_picture(path: Path, picture: np.ndarray, kind: outputs.Kind = "sheet", 
 
 
 def save_grid(path: Path, grid: np.ndarray, label: str = "") -> None:
-    """uint8 [rows, size, columns, size, C]."""
-    rows, size, columns, _, channels = grid.shape
-    save_picture(path, grid.reshape(rows * size, columns * size, channels), "sheet", label)
+    """uint8 [rows, H, columns, W, C]."""
+    rows, height, columns, width, channels = grid.shape
+    save_picture(path, grid.reshape(rows * height, columns * width, channels), "sheet", label)

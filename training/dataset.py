@@ -1,4 +1,4 @@
-"""A folder or zip of images, as people have it, served as squares of one size."""
+"""A folder or zip of images, as people have it, served at one size."""
 
 import copy
 import hashlib
@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from dnnlib import UserError
+from dnnlib.sizes import MAX_SIDE, SMALL_SQUARES, Resolution, Size
 from training.data import depth, survey
 from training.data.faults import explain, refuse_if_many, skipped_lines
 from training.data.files import printable, some_of
@@ -18,13 +19,7 @@ from training.data.images import DEEP, MODE_OF_CHANNELS, decode, describe_conver
 from training.data.labels import LABEL_FILE, Labels, NoLabels, read_labels
 from training.data.own_output import open_images
 from training.data.parallel import parallel_map
-from training.data.transforms import (
-    MAX_RESOLUTION,
-    MIN_RESOLUTION,
-    RESOLUTION_RULE,
-    center_crop,
-    is_resolution,
-)
+from training.data.transforms import center_crop, largest_part
 
 MAX_DEFAULT_RESOLUTION = 1024
 
@@ -43,7 +38,7 @@ class ImageFolderDataset:
     def __init__(
         self,
         path: str | Path,
-        resolution: int | None = None,
+        resolution: Resolution | None = None,
         use_labels: bool = False,
         max_size: int | None = None,
         xflip: bool = False,
@@ -55,8 +50,8 @@ class ImageFolderDataset:
         unfiltered: bool = False,
         held_out: Sequence[int] | None = None,
     ) -> None:
-        if resolution is not None and not is_resolution(resolution):
-            raise UserError(f"--resolution={resolution} is not {RESOLUTION_RULE}")
+        if resolution is not None:
+            Size.of(resolution).require_allowed(f"--resolution={resolution}")
         if num_channels is not None and num_channels not in MODE_OF_CHANNELS:
             raise UserError(f"images can have 1 or 3 channels, not {num_channels}")
         self._files = open_images(path, keep_samples, unfiltered)
@@ -73,9 +68,9 @@ class ImageFolderDataset:
         self._chosen = rest[_choose_subset(len(rest), max_size, random_seed)]
 
         # Shape and classes come from the whole set, so that a subset trains the same networks.
-        sides = {side for facts in self._facts.values() for side in (facts.width, facts.height)}
-        self.native_resolution = sides.pop() if len(sides) == 1 else None
-        self.resolution = resolution or self._supported_resolution()
+        sizes = {facts.size for facts in self._facts.values()}
+        self.native_resolution = sizes.pop().resolution if len(sizes) == 1 else None
+        self.size = Size.of(resolution or self._supported_side())
         self.num_channels = num_channels or (1 if all(facts.grey for facts in self._facts.values()) else 3)
         self.has_deep_images = any(DEEP in facts.conversions for facts in self._facts.values())
         levels = [facts.levels for facts in self._facts.values() if facts.levels]
@@ -84,6 +79,15 @@ class ImageFolderDataset:
         self._labels: Labels | None = read_labels(self._files, self._names) if use_labels else None
         self.label_dim = self._labels.dim if self._labels else 0
         self.class_names = self._labels.class_names if self._labels else []
+
+    @property
+    def resolution(self) -> Resolution:
+        return self.size.resolution
+
+    @property
+    def typical_aspect(self) -> float:
+        """Width over height. Cropping to the median loses least."""
+        return statistics.median(facts.width / facts.height for facts in self._facts.values())
 
     @property
     def num_originals(self) -> int:
@@ -96,6 +100,15 @@ class ImageFolderDataset:
     def whole(self) -> "ImageFolderDataset":
         """Without `max_size` and `xflip`, and without checking every image again."""
         return self._only(np.arange(len(self._names)))
+
+    def unresized(self) -> "ImageFolderDataset | None":
+        """At the images' own size, if they have one that is allowed."""
+        if self.native_resolution is None or not (size := Size.of(self.native_resolution)).is_allowed:
+            return None
+        same = copy.copy(self)
+        same.size = size
+        vars(same).pop("content_hash", None)
+        return same
 
     def held_out(self) -> "ImageFolderDataset | None":
         return self._only(self._held_out) if len(self._held_out) else None
@@ -114,12 +127,12 @@ class ImageFolderDataset:
             image = decode(open_image(self._files.read(name)), self.num_channels, self.value_range)
         except Exception as error:  # Decoders raise errors of every type on damaged files.
             raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
-        pixels = np.atleast_3d(np.asarray(center_crop(image, (self.resolution, self.resolution))))
+        pixels = np.atleast_3d(np.asarray(center_crop(image, self.size)))
         return (pixels[:, ::-1] if index >= self.num_originals else pixels).transpose(2, 0, 1)
 
     def images(self, indices: Indices) -> np.ndarray:
         """uint8 [n, C, H, W]."""
-        batch = np.empty((len(indices), self.num_channels, self.resolution, self.resolution), np.uint8)
+        batch = np.empty((len(indices), self.num_channels, *self.size.shape), np.uint8)
         for row, image in enumerate(parallel_map(self.image, map(int, indices))):
             batch[row] = image
         return batch
@@ -156,7 +169,7 @@ class ImageFolderDataset:
     @cached_property
     def content_hash(self) -> str:
         """Equal for sets that serve the same files in the same way, wherever they lie, zipped or not."""
-        layout = (self.resolution, self.num_channels, self.label_dim, self.num_originals, len(self))
+        layout = (*dict.fromkeys(self.size), self.num_channels, self.label_dim, self.num_originals, len(self))
         digest = hashlib.sha256(np.array(layout, "<i8").tobytes())
         checksums = [self._checksum(self._names[position]) for position in self._chosen]
         digest.update(np.array(checksums, "<u4").tobytes())
@@ -179,7 +192,7 @@ class ImageFolderDataset:
         if others := [name for name in self._files.other_names if not name.endswith(LABEL_FILE)]:
             lines.append(f"Ignored, as not images: {some_of(others)}")
         lines += self._describe_labels()
-        shape = f"{self.resolution}x{self.resolution} {'grey' if self.num_channels == 1 else 'RGB'}"
+        shape = f"{self.size} {'grey' if self.num_channels == 1 else 'RGB'}"
         mirrored = f", {len(self):,} with mirroring" if self.xflip else ""
         held = f"; {len(self._held_out):,} others are held out" if len(self._held_out) else ""
         return [*lines, f"Using {self.num_originals:,} of them at {shape}{mirrored}{held}"]
@@ -195,20 +208,20 @@ class ImageFolderDataset:
         known = self._facts[name].checksum if name in self._facts else None
         return self._files.checksum(name) if known is None else known
 
-    def _supported_resolution(self) -> int:
+    def _supported_side(self) -> int:
         """The largest power of two at which at least half of the images need no enlarging."""
-        side = statistics.median_high(min(facts.width, facts.height) for facts in self._facts.values())
-        resolution = 1 << (side.bit_length() - 1)
-        largest = MAX_RESOLUTION if resolution == self.native_resolution else MAX_DEFAULT_RESOLUTION
-        return max(MIN_RESOLUTION, min(resolution, largest))
+        side = statistics.median_high(facts.size.level for facts in self._facts.values())
+        largest = MAX_SIDE if side == self.native_resolution else MAX_DEFAULT_RESOLUTION
+        return max(min(SMALL_SQUARES), min(side, largest))
 
     def _count_conversions(self) -> Counter[str]:
         counts: Counter[str] = Counter()
+        shape = "a square" if self.size.width == self.size.height else f"the shape of {self.size}"
         for facts in self._facts.values():
-            side = min(facts.width, facts.height)
-            counts["cropped to a square"] += facts.width != facts.height
-            counts["shrunk (Lanczos)"] += side > self.resolution
-            counts["enlarged (Lanczos)"] += side < self.resolution
+            part = largest_part(facts.size, self.size)
+            counts[f"cropped to {shape}"] += part != facts.size
+            counts["shrunk (Lanczos)"] += part.width > self.size.width
+            counts["enlarged (Lanczos)"] += part.width < self.size.width
             counts["from grey to RGB"] += facts.grey and self.num_channels == 3
             counts["from colour to grey"] += not facts.grey and self.num_channels == 1
             for conversion in facts.conversions:

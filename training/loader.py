@@ -43,7 +43,7 @@ class BatchLoader:
         self._offset = rank * self._share
         self._seed = seed
         self._device = torch.device(device)
-        self._image_shape = (dataset.num_channels, dataset.resolution, dataset.resolution)
+        self._image_shape = (dataset.num_channels, *dataset.size.shape)
         self._images: torch.Tensor | Prefetcher
         self.batches_ahead = 0
         if dataset.num_originals * np.prod(self._image_shape) <= MAX_RESIDENT_BYTES:

@@ -13,6 +13,7 @@ import imageio_ffmpeg
 import numpy as np
 
 from dnnlib import UserError, outputs
+from dnnlib.sizes import Size
 from torch_utils.pictures import save_picture
 
 MAX_GRID_PIXELS = 2**28
@@ -53,14 +54,14 @@ def save_samples(pictures: Iterable[tuple[Path, np.ndarray]], label: str) -> Non
             write.result()
 
 
-def empty_grid(rows: int, columns: int, size: int, channels: int) -> np.ndarray:
-    """Black, and [rows, size, columns, size, C], so that `grid[row, :, column]` is a picture."""
-    if rows * columns * size**2 > MAX_GRID_PIXELS:
+def empty_grid(rows: int, columns: int, size: Size, channels: int) -> np.ndarray:
+    """Black, and [rows, H, columns, W, C], so that `grid[row, :, column]` is a picture."""
+    if rows * columns * size.pixels > MAX_GRID_PIXELS:
         raise UserError(
-            f"a grid of {rows}×{columns} pictures is too large: at most {MAX_GRID_PIXELS // size**2:,} "
+            f"a grid of {rows}×{columns} pictures is too large: at most {MAX_GRID_PIXELS // size.pixels:,} "
             f"of {size} pixels fit"
         )
-    return np.zeros((rows, size, columns, size, channels), np.uint8)
+    return np.zeros((rows, size.height, columns, size.width, channels), np.uint8)
 
 
 def save_video(path: Path, frames: Iterable[np.ndarray], fps: int, label: str = "") -> None:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from dnnlib import EasyDict, UserError, outputs
 from dnnlib.console import progress_bar
 from dnnlib.paths import user_path
+from dnnlib.sizes import size_of
 from frugan.inference import drs, files
 from frugan.inference.options import SEED_LIMIT
 from frugan.inference.renderer import Renderer, batches, latents
@@ -99,7 +100,7 @@ def generate(options: GenerateOptions) -> None:
     columns = options.grid or math.ceil(math.sqrt(total))
     grid = None
     if options.grid is not None:
-        grid = files.empty_grid(math.ceil(total / columns), columns, G.img_resolution, G.img_channels)
+        grid = files.empty_grid(math.ceil(total / columns), columns, size_of(G), G.img_channels)
     files.make_folder(options.outdir)
     if options.video is not None:
         files.make_folder(options.video_path.parent)
@@ -172,7 +173,7 @@ def accepted_seeds(
     sampler = drs.RejectionSampler(networks.D.to(renderer.device), percentile, gains=networks.input_gains)
     G = renderer.G
     # Not --batch: D compares the samples of a batch, so its size would change which seeds are kept.
-    size = min(max(2**21 // G.img_resolution**2, 4), 32)
+    size = min(max(2**21 // size_of(G).pixels, 4), 32)
 
     def samples(z: Tensor) -> tuple[Tensor, Tensor]:
         return renderer.images(renderer.codes(z)), renderer.labels(size)

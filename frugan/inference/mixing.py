@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from dnnlib import UserError, outputs
+from dnnlib.sizes import size_of
 from frugan.inference import files
 from frugan.inference.renderer import Renderer
 from torch_utils.abilities import require
@@ -34,7 +35,7 @@ def mix_styles(
         raise UserError(f"--styles names layer {max(styles)}, and this model has layers 0 to {G.num_ws - 1}")
     chosen = set(styles or DEFAULT_STYLES)
     from_column = torch.tensor([[layer in chosen] for layer in range(G.num_ws)], device=renderer.device)
-    grid = files.empty_grid(len(rows) + 1, len(cols) + 1, G.img_resolution, G.img_channels)
+    grid = files.empty_grid(len(rows) + 1, len(cols) + 1, size_of(G), G.img_channels)
 
     # A seed mixed with itself is its own picture, which heads its row or column.
     cells: dict[tuple[int, int], list[tuple[int, int]]] = {}

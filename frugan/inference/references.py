@@ -6,6 +6,7 @@ from typing import Any
 
 from dnnlib import EasyDict, UserError
 from dnnlib.paths import user_path
+from dnnlib.sizes import size_of
 from training.dataset import ImageFolderDataset
 from training.settings import training_set
 from training.settings.config import Config
@@ -25,7 +26,7 @@ class TrainingSet:
                 self.path = training_set.locate(networks.path.parent, record["path"])
         self.value_range = None if record.get("value_range") == "full" else record.get("value_range")
         self._whole: dict[str, Any] = {
-            "resolution": G.img_resolution,
+            "resolution": size_of(G).resolution,
             "use_labels": G.c_dim > 0,
             "num_channels": G.img_channels,
             "value_range": record.get("value_range"),

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dnnlib import EasyDict, UserError
 from dnnlib.console import progress_bar
+from dnnlib.sizes import size_of
 from frugan.inference.labels import NO_LABEL, choose_label
 from torch_utils.abilities import can, require
 from torch_utils.launch import pick_device
@@ -88,7 +89,7 @@ class Renderer:
             torch.backends.cudnn.allow_tf32 = False  # On by default, and no more exact than float16.
         set_precision(G, precision)
         self.synthesis: Any = G.synthesis if can(G, "w_space") else None
-        fitting = BATCH_PIXELS[self.device.type] // G.img_resolution**2
+        fitting = BATCH_PIXELS[self.device.type] // size_of(G).pixels
         self.batch = batch or min(max(fitting, 1), MAX_DEFAULT_BATCH)
 
     def labels(self, count: int) -> Tensor:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from dnnlib import EasyDict, UserError, outputs
+from dnnlib.sizes import RULE, Size, size_of
 from frugan.inference import drs, references
 from frugan.inference.files import make_folder
 from frugan.inference.filtered_generator import FilteredGenerator
@@ -105,7 +106,7 @@ def _score_on_rank(device: torch.device, options: ScoreOptions) -> list[Line]:
 def _score_folder(device: torch.device, options: ScoreOptions) -> list[Line]:
     assert options.generated is not None
     images = _open_as_it_is(options.generated, options, keep_samples=True)
-    shape = (images.num_channels, images.resolution, images.resolution)
+    shape = (images.num_channels, *images.size.shape)
     reference = _open_data(options, shape, c_dim=0)
     evaluator = _evaluator(options, reference, device, shape, available=len(images), mirror=options.mirror)
     picture = _prepare_output(options, options.outdir, images.name)
@@ -119,7 +120,7 @@ def _score_network(device: torch.device, options: ScoreOptions) -> list[Line]:
     G, record = networks.G_ema.to(device), networks.training_set_kwargs or {}
     if G.img_channels not in (1, 3):
         raise UserError(f"this model draws {G.img_channels} channels, and the detectors take 1 or 3")
-    shape = (G.img_channels, G.img_resolution, G.img_resolution)
+    shape = (G.img_channels, *size_of(G).shape)
     reference, training_set = _find_sets(options, networks)
     mirror = record.get("xflip") if options.mirror is None else options.mirror
     held_out = training_set.held_out() if training_set else None
@@ -157,7 +158,7 @@ def _find_sets(
     elif options.needs_reference and not options.value_range and (named := trained.open_if_at(options.data)):
         reference = named
     else:
-        shape = (G.img_channels, G.img_resolution, G.img_resolution)
+        shape = (G.img_channels, *size_of(G).shape)
         other = _open_data(options, shape, G.c_dim, trained.value_range)
         has_labels = other is not None and other.label_dim == G.c_dim
         return other, None if has_labels else trained.open()
@@ -173,7 +174,7 @@ def _open_data(
         raise UserError(f"--data has no effect on {', '.join(options.metrics)}; leave it out")
     conversion: dict[str, Any] = {"value_range": options.value_range or value_range}
     if options.resize:
-        conversion.update(num_channels=shape[0], resolution=shape[1])
+        conversion.update(num_channels=shape[0], resolution=Size(shape[2], shape[1]).resolution)
     try:
         images = _open_as_it_is(options.data, options, use_labels=c_dim > 0, **conversion)
     except NoLabels:
@@ -186,12 +187,14 @@ def _open_data(
 def _open_as_it_is(path: str, options: ScoreOptions, **arguments: Any) -> ImageFolderDataset:
     """Resizing changes a score, so it is never done unasked."""
     images = ImageFolderDataset(path, **arguments)
-    if images.native_resolution != images.resolution and not options.resize:
+    if options.resize and (arguments.get("resolution") or not images.unresized()):
+        return images
+    if (unresized := images.unresized()) is None:
         raise UserError(
-            f"the images in {path} are not all squares of one size that is a power of two; "
+            f"the images in {path} are not all of one size whose {RULE}; "
             "--resize crops and resizes them as training does"
         )
-    return images
+    return unresized
 
 
 def _evaluator(

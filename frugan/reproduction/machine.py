@@ -1,6 +1,7 @@
 """Fit `--gpus` and `--batch-gpu` to a recipe, so that they change how fast it trains and nothing else."""
 
 from dnnlib import UserError
+from dnnlib.sizes import Size
 from frugan.reproduction.tables import Flags, Row
 from training.settings.options import resolve_execution
 
@@ -25,7 +26,7 @@ def fit(row: Row, machine: Flags) -> Flags:
     def own(name: str) -> int:
         return int(row.train.get(name) or 0)
 
-    resolution, ranks = own("--resolution") or USUAL_RESOLUTION, own("--gpus") or 1
+    resolution, ranks = Size.of(row.train.get("--resolution") or USUAL_RESOLUTION).level, own("--gpus") or 1
     preset = row.family.preset(cfg, resolution, ranks)
     given = {"cfg": cfg, "batch": own("--batch"), "batch_gpu": own("--batch-gpu")}
     alone = resolve_execution(

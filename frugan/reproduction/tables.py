@@ -12,6 +12,7 @@ from typing import Any
 from dnnlib import UserError
 from dnnlib.flags import LARGEST
 from dnnlib.paths import user_path
+from dnnlib.sizes import Size
 from frugan.reproduction import recipe_files
 from frugan.reproduction.recipe_files import RecipeFile, RowEntry, TableEntry
 from training.families import by_preset
@@ -21,7 +22,7 @@ from training.settings.own_source import Sources
 
 RECIPES = Path(__file__).parent / "recipes"
 DATASETS_FILE = RECIPES / "datasets.toml"
-COUNTS = ("--batch", "--gpus", "--batch-gpu", "--reject-group", "--resolution")
+COUNTS = ("--batch", "--gpus", "--batch-gpu", "--reject-group")
 PLACED_BY_THE_CELL = {"--data", "--seed", "--run-dir", "--outdir"}
 
 Flags = dict[str, str | None]  # "--batch" → "4". A switch has None.
@@ -205,6 +206,8 @@ def _check_flags(flags: Flags, recipe: str) -> None:
         raise ValueError(f"{recipe} has {taken[0]}, which reproduce.py sets for each cell")
     if flags.get("--cfg", "auto") not in by_preset():
         raise ValueError(f"the --cfg of {recipe} is none of {', '.join(by_preset())}")
+    if min(Size.of(flags.get("--resolution", 1) or "")) == 0:
+        raise ValueError(f"the --resolution of {recipe} has a side of 0")
     for name, kind in (("--kimg", float), ("--minutes", float), *((name, int) for name in COUNTS)):
         with suppress(ValueError):
             if 0 < kind(flags.get(name, "1") or "") <= LARGEST:

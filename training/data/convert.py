@@ -14,22 +14,23 @@ from PIL import Image
 from dnnlib import UserError
 from dnnlib.console import progress_bar
 from dnnlib.paths import user_path
+from dnnlib.sizes import RULE, Size
 from training.data.depth import ValueRange
 from training.data.faults import Faults, explain, refuse_if_many, skipped_lines
 from training.data.files import printable
 from training.data.labels import LABEL_FILE
 from training.data.parallel import parallel_map
 from training.data.sources import Item, open_source
-from training.data.transforms import RESOLUTION_RULE, TRANSFORMS, Size, is_resolution
+from training.data.transforms import TRANSFORMS
 from training.data.writer import image_name, label_file, open_destination, uncompressed_png
 
-SIZE_ADVICE = "give a size, such as --transform=center-crop --width=256 --height=256"
+SIZE_ADVICE = "give a size, such as --transform=center-crop --resolution=256x256"
 
 
 class _Outcome(NamedTuple):
     name: str
     png: bytes | None = None  # None if the image is unreadable, or too small for the transform.
-    size: Size = (0, 0)
+    size: Size = Size(0, 0)
     fault: str | None = None
 
 
@@ -42,16 +43,15 @@ class Recipe:
 
     def __post_init__(self) -> None:
         if self.transform and not (self.width and self.height):
-            raise UserError(f"--transform={self.transform} needs --width and --height")
-        if self.width and not is_resolution(self.width):
-            raise UserError(f"--width={self.width} is not {RESOLUTION_RULE}")
-        if self.transform == "center-crop-wide":
-            if self.width and self.height and self.height > self.width:
-                raise UserError("--transform=center-crop-wide needs a --height of at most --width")
-        elif self.height and self.width not in (None, self.height):
-            raise UserError("--width and --height must be equal, except with --transform=center-crop-wide")
-        elif self.height and not is_resolution(self.height):
-            raise UserError(f"--height={self.height} is not {RESOLUTION_RULE}")
+            raise UserError(f"--transform={self.transform} needs --resolution, or --width and --height")
+        if not (self.width and self.height):
+            return
+        if self.transform != "center-crop-wide":
+            (size := Size(self.width, self.height)).require_allowed(f"the size {size}")
+        elif self.height > self.width:
+            raise UserError("--transform=center-crop-wide needs a --height of at most --width")
+        else:  # Black bars make it a square.
+            Size.of(self.width).require_allowed(f"--width={self.width}")
 
     def apply(self, item: Item) -> _Outcome:
         try:
@@ -62,13 +62,13 @@ class Recipe:
             return _Outcome(item.name, fault=explain(error))
         if isinstance(image, np.ndarray):
             if not (self.width or self.height):  # Going through Pillow would take most of the time.
-                return _Outcome(item.name, uncompressed_png(image), (image.shape[1], image.shape[0]))
+                return _Outcome(item.name, uncompressed_png(image), Size(image.shape[1], image.shape[0]))
             image = Image.fromarray(image)
-        size = (self.width or image.width, self.height or image.height)
+        size = Size(self.width or image.width, self.height or image.height)
         result = TRANSFORMS[self.transform](image, size, self.resize_filter)
         if result is None:
             return _Outcome(item.name)
-        return _Outcome(item.name, uncompressed_png(np.asarray(result)), result.size)
+        return _Outcome(item.name, uncompressed_png(np.asarray(result)), Size(*result.size))
 
 
 def convert_dataset(
@@ -121,8 +121,7 @@ def convert_dataset(
     if dropped := source.count - len(kept) - len(faults):
         print(f"Left out {dropped:,} that are too small for {recipe.width}x{recipe.height}")
     print(f"Labels: {labels or 'none'}")
-    side = first.size[0]
-    print(f"Wrote {len(kept):,} image{'s' * (len(kept) != 1)} of {side}x{side} to {printable(dest)}")
+    print(f"Wrote {len(kept):,} image{'s' * (len(kept) != 1)} of {first.size} to {printable(dest)}")
 
 
 def _check_apart(origin: Path, destination: Path) -> None:
@@ -133,14 +132,13 @@ def _check_apart(origin: Path, destination: Path) -> None:
 
 
 def _check_size(outcome: _Outcome, first: _Outcome) -> None:
-    width, height = outcome.size
-    if width != height or not is_resolution(width):
-        problem = f"not a square whose side is {RESOLUTION_RULE}"
+    if not outcome.size.is_allowed:
+        problem = f"but {RULE}"
     elif outcome.size != first.size:
-        problem = f"but {printable(first.name)} is {first.size[0]}x{first.size[1]}"
+        problem = f"but {printable(first.name)} is {first.size}"
     else:
         return
-    raise UserError(f"{printable(outcome.name)} would be {width}x{height}, {problem}; {SIZE_ADVICE}")
+    raise UserError(f"{printable(outcome.name)} would be {outcome.size}, {problem}; {SIZE_ADVICE}")
 
 
 @contextmanager

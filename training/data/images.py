@@ -26,6 +26,7 @@ TURN_OF_ORIENTATION = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+QUARTER_TURNS = [TURN_OF_ORIENTATION[orientation] for orientation in (5, 6, 7, 8)]
 
 # MAX_PIXELS takes the place of the first warning. The second is about metadata that we do not use.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

@@ -23,6 +23,7 @@ import numpy as np
 
 from dnnlib import UserError
 from dnnlib.signals import STOP_SIGNALS
+from dnnlib.sizes import Size
 
 CAN_PASS_DESCRIPTORS = os.name == "posix"
 
@@ -33,7 +34,7 @@ class Images(Protocol):
     @property
     def num_channels(self) -> int: ...
     @property
-    def resolution(self) -> int: ...
+    def size(self) -> Size: ...
     def image(self, index: int) -> np.ndarray: ...
 
 
@@ -69,7 +70,7 @@ class _Threads:
 
 class _Processes:
     def __init__(self, dataset: Images, batch_size: int, capacity: int, workers: int) -> None:
-        shape = (capacity * batch_size, dataset.num_channels, dataset.resolution, dataset.resolution)
+        shape = (capacity * batch_size, dataset.num_channels, *dataset.size.shape)
         self._batch_size = batch_size
         self._first_rows = itertools.cycle(range(0, shape[0], batch_size))
         self._queued: deque[tuple[int, list[Connection]]] = deque()

@@ -14,13 +14,14 @@ from PIL import Image
 
 from dnnlib import UserError, atomic_path, cache_dir
 from dnnlib.console import progress_bar
+from dnnlib.sizes import Size
 from training.data import depth
 from training.data.faults import Faults, explain
 from training.data.files import Files
-from training.data.images import DEEP, conversions, decode, is_grey, open_image, upright_turn
+from training.data.images import DEEP, QUARTER_TURNS, conversions, decode, is_grey, open_image, upright_turn
 from training.data.parallel import parallel_map
 
-SURVEY_VERSION = 2  # Raise it when a change to decoding would change a survey.
+SURVEY_VERSION = 3  # Raise it when a change to decoding would change a survey.
 GLANCE_IMAGES = 256
 # A set below both of these is checked again in a second or two.
 CACHED_FROM_IMAGES = 1000
@@ -34,6 +35,10 @@ class ImageFacts(NamedTuple):
     conversions: list[str]
     checksum: int | None  # CRC-32 of the file, if all of it was read.
     levels: depth.Levels | None = None  # Of an image of more than 8 bits, if all of it was read.
+
+    @property
+    def size(self) -> Size:
+        return Size(self.width, self.height)
 
 
 class Survey(NamedTuple):
@@ -116,7 +121,9 @@ def _attempt(read: Callable[[Files, str], ImageFacts], files: Files, name: str) 
 
 def _read_header(files: Files, name: str) -> ImageFacts:
     with files.open(name) as file:
-        return _header_facts(open_image(file), checksum=None)
+        facts = _header_facts(image := open_image(file), checksum=None)
+        # A PNG would be decoded to find its turn, and Pillow gives a TIFF's size as turned.
+        return facts if image.format in ("PNG", "TIFF") else _upright(facts, image)
 
 
 def _read_whole(files: Files, name: str) -> ImageFacts:
@@ -128,9 +135,13 @@ def _read_whole(files: Files, name: str) -> ImageFacts:
     else:
         image.draft(None, (1, 1))  # A JPEG is parsed to its end, but rendered at an eighth of its size.
         decode(image, channels=1 if facts.grey else 3)
-    if upright_turn(image) is not None:
+    return _upright(facts, image)
+
+
+def _upright(facts: ImageFacts, image: Image.Image) -> ImageFacts:
+    if (turn := upright_turn(image)) is not None:
         facts.conversions.append("turned upright")
-    return facts
+    return facts._replace(width=facts.height, height=facts.width) if turn in QUARTER_TURNS else facts
 
 
 def _header_facts(image: Image.Image, checksum: int | None) -> ImageFacts:

@@ -2,17 +2,9 @@
 
 from PIL import Image
 
+from dnnlib.sizes import Size
+
 FILTERS = {"lanczos": Image.Resampling.LANCZOS, "box": Image.Resampling.BOX}
-
-MIN_RESOLUTION = 4
-MAX_RESOLUTION = 8192
-RESOLUTION_RULE = f"a power of two from {MIN_RESOLUTION} to {MAX_RESOLUTION}"
-
-Size = tuple[int, int]  # Width, height.
-
-
-def is_resolution(side: int) -> bool:
-    return MIN_RESOLUTION <= side <= MAX_RESOLUTION and side.bit_count() == 1
 
 
 def stretch(image: Image.Image, size: Size, resize_filter: str = "lanczos") -> Image.Image:
@@ -20,8 +12,13 @@ def stretch(image: Image.Image, size: Size, resize_filter: str = "lanczos") -> I
 
 
 def center_crop(image: Image.Image, size: Size, resize_filter: str = "lanczos") -> Image.Image:
-    side = min(image.size)
-    return stretch(_middle(image, side, side), size, resize_filter)
+    return stretch(_middle(image, *largest_part(Size(*image.size), size)), size, resize_filter)
+
+
+def largest_part(whole: Size, like: Size) -> Size:
+    """The largest size of the shape of `like` that fits in `whole`."""
+    scale = min(whole.width / like.width, whole.height / like.height)
+    return Size(*(max(round(scale * side), 1) for side in like))
 
 
 def center_crop_wide(image: Image.Image, size: Size, resize_filter: str = "lanczos") -> Image.Image | None:

@@ -9,6 +9,7 @@ import click
 
 from dnnlib import UserError
 from dnnlib.flags import Flags, Kwargs, option
+from dnnlib.sizes import Size, size_in
 from training.augment.catalogue import NOISE_ON_PIXELS
 
 FEATURES_WEIGHTS = option("--features-weights", str, "A local weights file for the feature network", "FILE")
@@ -71,14 +72,14 @@ class DataFacts:
     kwargs: Kwargs
     content_hash: str
     size: int  # Mirrored copies included.
-    resolution: int
+    picture: Size
     channels: int
     label_dim: int
 
     @property
     def image_shape(self) -> Kwargs:
         """The arguments that every network takes."""
-        return {"c_dim": self.label_dim, "img_resolution": self.resolution, "img_channels": self.channels}
+        return {"c_dim": self.label_dim, **self.picture.arguments, "img_channels": self.channels}
 
 
 class Machine(NamedTuple):
@@ -98,7 +99,7 @@ class Source(NamedTuple):
 
     location: str  # Without secrets.
     G_kind: str
-    architecture: Architecture
+    architecture: Architecture  # D's is empty if the file has no D that goes with its G.
 
 
 OwnPreset = TypeVar("OwnPreset", bound=Preset)
@@ -119,7 +120,8 @@ class Family(Generic[OwnPreset]):
     """A subclass gives the first five attributes, and overrides whichever of the rest differ.
 
     G is called as `G(z, c, noise_mode=...)`. It has `z_dim` and `abilities`. G and D both have `c_dim`,
-    `img_resolution`, `img_channels`, and `init_kwargs`, the JSON values that build them again.
+    `img_resolution`, `img_channels`, and `init_kwargs`, the JSON values that build them again. They get
+    `img_size` too, a width and a height, unless the pictures are squares of a power of two.
     """
 
     name: ClassVar[str]
@@ -129,7 +131,7 @@ class Family(Generic[OwnPreset]):
     presets: Mapping[str, OwnPreset]
 
     optimisers: ClassVar[Mapping[str, Optimiser]] = {"G": Optimiser(), "D": Optimiser()}
-    sizes: ClassVar[tuple[int, int]] = (8, 4096)  # The least and the greatest resolution.
+    sizes: ClassVar[tuple[int, int]] = (8, 4096)  # The least and the greatest shorter side.
     noise: ClassVar[Mapping[str, Kwargs]] = {  # The forward process of each noise method.
         "dani": NOISE_ON_PIXELS | {"t_min": 5},
         "diffusion": NOISE_ON_PIXELS | {"t_min": 10},
@@ -151,7 +153,10 @@ class Family(Generic[OwnPreset]):
         return self.presets[name]
 
     def default_resolution(self, machine: Callable[[], Machine]) -> int | None:
-        """The most, where that is not what the data supports. Asking for the machine imports torch."""
+        """The most for the shorter side, if the family takes the photos' own shape.
+
+        Asking for the machine imports torch.
+        """
         return None
 
     def architecture(self, request: Request[OwnPreset]) -> Architecture:
@@ -181,16 +186,20 @@ class Family(Generic[OwnPreset]):
         if "features_weights" in given:
             raise UserError("--features-weights would have no effect: the model file has its feature network")
         for name, key in self.decided_by_file.items():
-            if name in given and given[name] != source.architecture.D.get(key):
+            if name in given and source.architecture.D and given[name] != source.architecture.D.get(key):
                 raise UserError(
                     f"--{name.replace('_', '-')}={given[name]} conflicts with {source.location}, which has "
                     f"{source.architecture.D.get(key)}; fine-tuning takes the architecture from the file"
                 )
-        G, D = (
-            theirs | {key: ours[key] for key in ("c_dim", "img_resolution")}
-            for theirs, ours in zip(source.architecture, own, strict=True)
-        )
-        return Architecture(G, D)
+
+        def adopted(theirs: Kwargs, ours: Kwargs) -> Kwargs:
+            arguments = (theirs or ours) | {"c_dim": ours["c_dim"]}
+            if size_in(arguments) == size_in(ours):  # The file may reach that size with other layers.
+                return arguments
+            arguments.pop("img_size", None)
+            return arguments | size_in(ours).arguments
+
+        return Architecture(*map(adopted, source.architecture, own))
 
     def check(self, networks: Mapping[str, Any], given: Mapping[str, Any]) -> None:
         """Refuse flags that the built networks cannot honour."""

@@ -77,7 +77,7 @@ class Quick(Family[Preset]):
     def architecture(self, request: Request[Preset]) -> Architecture:
         request.flag("features_weights")  # It acts in `load_pretrained`.
         width = request.flag("cmax", WIDTH)
-        least = 16 if request.data.resolution <= 64 else 32
+        least = 16 if request.data.picture.level <= 64 else 32
         common = request.data.image_shape | {"channel_max": width}
         return Architecture(common | {"channel_min": min(width, least)}, common | {"features": FEATURES})
 

@@ -121,8 +121,8 @@ class StyleGAN2(Family[StyleGAN2Preset]):
             "num_fp16_res": 0 if flag("fp32") else 4,
             "conv_clamp": None if flag("fp32") else 256,
         }
-        if common["channel_base"] < data.resolution:
-            raise UserError(f"--cbase={common['channel_base']} leaves no channel at {data.resolution} px")
+        if common["channel_base"] < data.picture.level:
+            raise UserError(f"--cbase={common['channel_base']} leaves no channel at {data.picture.level} px")
         G = data.image_shape | {
             "z_dim": preset.latent_dim,
             "w_dim": preset.latent_dim,

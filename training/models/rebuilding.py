@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from dnnlib.sizes import size_of
 from torch_utils.ops.bias_act import activation_funcs
 
 MAX_ARGUMENTS = 500  # Nested ones count.
@@ -29,6 +30,7 @@ FAIL_LATE: dict[str, Callable[[Any], bool]] = {
     "activation": lambda value: value in list(activation_funcs),
     "conv_clamp": lambda value: value is None or (isinstance(value, int | float) and 0 <= value < 2**31),
     "c_dim": lambda value: isinstance(value, int),
+    "img_size": lambda sides: len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides),
 }
 
 
@@ -82,7 +84,8 @@ def _largest_map(network: Any, state: Mapping[str, Tensor]) -> int:
     """A layer's name holds its resolution, and its kernel's first size is its width."""
     layers = ((LAYER_RESOLUTION.search(name), tensor) for name, tensor in state.items() if tensor.ndim == 4)
     maps = [int(found[1]) ** 2 * len(kernel) for found, kernel in layers if found]
-    return max([network.img_resolution**2 * network.img_channels, *maps])
+    squares = math.prod(math.ceil(side / network.img_resolution) for side in size_of(network))
+    return squares * max([network.img_resolution**2 * network.img_channels, *maps])
 
 
 class _Budget(TorchFunctionMode):

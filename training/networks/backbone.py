@@ -14,6 +14,7 @@ from torch.func import functional_call
 
 from dnnlib import UserError, download
 from dnnlib.errors import gist
+from dnnlib.sizes import Size
 from torch_utils import torch_files
 from training.networks.freezing import freeze
 
@@ -23,7 +24,7 @@ CHECKPOINT_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # Wher
 
 
 class Backbone(nn.Module):
-    """Maps images in [-1, 1], of side `resolution`, to four feature maps, finest first.
+    """Maps images in [-1, 1], of one `size`, to four feature maps, finest first.
 
     It has no parameters and stays in evaluation mode. Its weights are random until `load` or
     `load_state_dict` replaces them.
@@ -32,23 +33,25 @@ class Backbone(nn.Module):
     input_scale: Tensor
     input_shift: Tensor
 
-    def __init__(self, name: str, resolution: int) -> None:
+    def __init__(self, name: str, size: Size) -> None:
         super().__init__()
-        self.name, self.resolution = name, resolution
+        self.name, self.size = name, size
         config = _config(name)
         mean, std = (torch.tensor(values)[:, None, None] for values in (config.mean, config.std))
         self.register_buffer("input_scale", 0.5 / std)
         self.register_buffer("input_shift", (0.5 - mean) / std)
         self.network = _feature_network(name)
-        self.shapes = self._freeze(self.network)  # (channels, side) of each map
+        self.shapes = self._freeze(self.network)  # (C, H, W) of each map
         self.eval()
 
-    def _freeze(self, network: Any) -> list[tuple[int, int]]:
+    def _freeze(self, network: Any) -> list[torch.Size]:
         try:
-            maps = freeze(network, torch.zeros(1, 3, self.resolution, self.resolution))
+            maps = freeze(network, torch.zeros(1, 3, *self.size.shape))
         except (AssertionError, RuntimeError) as error:
-            raise UserError(f"{self.name} cannot take {self.resolution} px images: {gist(error)}") from error
-        return [(x.shape[1], x.shape[2]) for x in maps]
+            raise UserError(
+                f"{self.name} cannot take {self.size.resolution} px images: {gist(error)}"
+            ) from error
+        return [x.shape[1:] for x in maps]
 
     def load(self, weights: str | Path | None) -> None:
         path = prefetch_features(self.name) if weights is None else Path(weights)

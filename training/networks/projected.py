@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnnlib import UserError
+from dnnlib.sizes import Size
 from training.networks import spectral
 from training.networks.backbone import Backbone
 
@@ -34,7 +35,7 @@ class Mixer(nn.Module):
     coarser_weight: Tensor
     bias: Tensor
 
-    def __init__(self, ccm: nn.Linear, csm: nn.Linear, out_size: int) -> None:
+    def __init__(self, ccm: nn.Linear, csm: nn.Linear, out_size: Sequence[int]) -> None:
         super().__init__()
         self.out_size = out_size
         with torch.no_grad():
@@ -51,15 +52,19 @@ class Mixer(nn.Module):
         return F.interpolate(x.permute(0, 3, 1, 2), self.out_size, mode="bilinear", align_corners=True)
 
 
-def stretched(x: Tensor, size: int) -> Tensor:
-    """Bilinear enlargement of [B, H, H, C] with aligned corners, as two matrix products."""
-    places = torch.linspace(0, x.shape[1] - 1, size, device=x.device)
-    weights = (1 - (places[:, None] - torch.arange(x.shape[1], device=x.device)).abs()).relu().to(x.dtype)
-    return weights @ (weights @ x.flatten(2)).unflatten(2, x.shape[2:])
+def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Bilinear enlargement of [B, H, W, C] with aligned corners, as two matrix products."""
+
+    def weights(old: int, new: int) -> Tensor:
+        places = torch.linspace(0, old - 1, new, device=x.device)
+        return (1 - (places[:, None] - torch.arange(old, device=x.device)).abs()).relu().to(x.dtype)
+
+    rows, columns = map(weights, x.shape[1:3], shape)
+    return columns @ (rows @ x.flatten(2)).unflatten(2, x.shape[2:])
 
 
 class ScaleDiscriminator(nn.Module):
-    """Halves a feature map of side `size` once for each width after the first, then gives patch logits."""
+    """Halves a feature map, whose shorter side is `size`, once for each width after the first, then gives patch logits."""
 
     def __init__(self, widths: Sequence[int], size: int, c_dim: int) -> None:
         super().__init__()
@@ -89,7 +94,7 @@ class Discriminator(nn.Module):
     """Gives [B, K] logits: K is 100 at 256 px and 64 at 224 px.
 
     `features` names a convolutional timm model, whose weights are random until `load_features` or
-    `load_state_dict` is called. Images smaller than `min_resolution` are enlarged to it. All that is
+    `load_state_dict` is called. A shorter side than `min_resolution` is enlarged to it. All that is
     frozen is held in buffers, so `parameters()` yields only what is trained.
     """
 
@@ -103,12 +108,14 @@ class Discriminator(nn.Module):
         channel_base: int = spectral.REFERENCE_CHANNEL_BASE,
         channel_max: int | None = None,
         noise_position: str = "first",
+        img_size: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
-        resolution = max(img_resolution, min_resolution)
+        sides = img_size or (img_resolution, img_resolution)
+        resolution = max(min(sides), min_resolution)
         if resolution < SMALLEST_INPUT:
             raise UserError(
-                f"the projected discriminator needs at least {SMALLEST_INPUT} px, but {img_resolution} px "
+                f"the projected discriminator needs at least {SMALLEST_INPUT} px, but {min(sides)} px "
                 f"images with a minimum resolution of {min_resolution} give it {resolution}"
             )
         if resolution > LARGEST_INPUT:
@@ -126,20 +133,21 @@ class Discriminator(nn.Module):
             "channel_base": channel_base,
             "channel_max": channel_max,
             "noise_position": noise_position,
-        }
+        } | ({"img_size": img_size} if img_size else {})
+        self.img_size = img_size
         self.c_dim, self.img_resolution, self.img_channels = c_dim, img_resolution, img_channels
         self.noise_position = noise_position
         self.compute_dtype = torch.float32
 
-        self.backbone = Backbone(features, resolution)
+        self.backbone = Backbone(features, Size(*(side * resolution // min(sides) for side in sides)))
         self.mixers, self.scales = nn.ModuleList(), nn.ModuleList()
         widths = [spectral.scaled_width(width, channel_base, channel_max) for width in WIDTHS]
         # Each scale ends with the width and size at which the next finer one adds it.
-        out_width, out_size = widths[0], 2 * self.backbone.shapes[0][1]
-        for level, (channels, size) in enumerate(self.backbone.shapes):
+        out_width, out_size = widths[0], [2 * side for side in self.backbone.shapes[0][1:]]
+        for level, (channels, *size) in enumerate(self.backbone.shapes):
             ccm, csm = nn.Linear(channels, widths[level]), nn.Linear(widths[level], out_width)
             self.mixers.append(Mixer(ccm, csm, out_size))
-            self.scales.append(ScaleDiscriminator([out_width, *widths[level:]], out_size, c_dim))
+            self.scales.append(ScaleDiscriminator([out_width, *widths[level:]], min(out_size), c_dim))
             out_width, out_size = widths[level], size
 
     def load_features(self, weights: str | Path | None = None) -> None:
@@ -148,8 +156,8 @@ class Discriminator(nn.Module):
 
     def project(self, img: Tensor, feature_pipe: Callable[[Tensor], Tensor] | None = None) -> list[Tensor]:
         """The four mixed feature maps, finest first."""
-        if img.shape[2] < self.backbone.resolution:
-            img = F.interpolate(img, self.backbone.resolution, mode="bilinear", align_corners=False)
+        if img.shape[2] < self.backbone.size.height:
+            img = F.interpolate(img, self.backbone.size.shape, mode="bilinear", align_corners=False)
         taps = self.backbone(img, self.compute_dtype)
         if feature_pipe is not None and self.noise_position == "first":
             taps = [feature_pipe(tap) for tap in taps]

@@ -4,6 +4,8 @@ Blending two faces doubles their eyes. Blending their aligned textures, and thei
 does not. A code is [look, shape]: the texture sees the look, and the warp is linear in both.
 """
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -11,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dnnlib import UserError
+from dnnlib.sizes import size_of
 from torch_utils.ops.upsampled_conv import upsampled_conv2d
 from torch_utils.ops.warping import resized, resizer, warp
+from training.networks.stylegan2 import first_grid
 
 RESOLUTIONS = (32, 64, 128, 256, 512)
 LOOK = SHAPE = 16
@@ -68,9 +72,18 @@ class Mapping(nn.Module):
             nn.Linear(MAPPING_WIDTH, LOOK + SHAPE),
         )
 
-    def forward(self, direction: Tensor, c: Tensor) -> Tensor:
-        x = torch.cat([F.normalize(direction, dim=1), self.scaled(c)], 1) * LOOK**0.5
+    def forward(self, direction: Tensor, c: Tensor | None) -> Tensor:
+        x = (
+            torch.cat([F.normalize(direction, dim=1), *([] if c is None else [self.scaled(c)])], 1)
+            * LOOK**0.5
+        )
         return self.linear(x) + self.deep(x)
+
+    def centre(self, c: Tensor) -> Tensor:
+        """Each label's mean code, over both directions of every axis."""
+        axes = torch.cat([sign * torch.eye(LOOK, device=c.device) for sign in (1, -1)])
+        codes = self(axes.repeat(c.shape[0], 1), c.repeat_interleave(len(axes), 0) if c.shape[1] else None)
+        return codes.unflatten(0, (-1, len(axes))).mean(1)
 
 
 class Trim(nn.Module):
@@ -99,11 +112,12 @@ class Moments(nn.Module):
 class Generator(nn.Module):
     """z is a direction for the mapping, and then noise for the look. A kernel is [out, 3, 3, in]."""
 
-    abilities = ()
+    abilities = ("truncation",)
     z_dim = 2 * LOOK
     flow_basis: Tensor
     knots_to_flow: Tensor
-    flow_to_image: Tensor
+    flow_to_rows: Tensor
+    flow_to_columns: Tensor
 
     def __init__(
         self,
@@ -112,6 +126,7 @@ class Generator(nn.Module):
         img_channels: int,
         channel_max: int = 256,
         channel_min: int = 16,
+        img_size: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         require_resolution(img_resolution)
@@ -121,7 +136,9 @@ class Generator(nn.Module):
             "img_channels": img_channels,
             "channel_max": channel_max,
             "channel_min": channel_min,
-        }
+        } | ({"img_size": img_size} if img_size else {})
+        # The warp takes the picture from the texture, so their sizes need not be equal.
+        self.img_size, self.grid = img_size, first_grid(img_resolution, img_size)
         self.c_dim, self.img_resolution, self.img_channels = c_dim, img_resolution, img_channels
         self.compute_dtype = torch.float32
         self.widths = [
@@ -129,7 +146,7 @@ class Generator(nn.Module):
         ]
         self.mapping = Mapping(c_dim)
         # All start at unit size and none's size matters, so one rate suits them, and steps fade as they grow.
-        self.kernels = nn.ParameterDict({"stem": torch.randn(16 * self.widths[0], LOOK)})
+        self.kernels = nn.ParameterDict({"stem": torch.randn(math.prod(self.grid) * self.widths[0], LOOK)})
         for level, (before, width) in enumerate(pairwise(self.widths), 1):
             self.kernels[f"up{level}"] = torch.randn(width, 3, 3, before)
             if level <= DEEPENED:
@@ -138,13 +155,18 @@ class Generator(nn.Module):
         self.moments = nn.ModuleList(map(Moments, self.widths[:NORMED]))
         self.register_buffer("flow_basis", torch.zeros(SHAPE, 2 * FLOW**2))  # The set's principal warps.
         self.register_buffer("knots_to_flow", resizer(KNOTS, FLOW, "bicubic"), persistent=False)
-        self.register_buffer("flow_to_image", resizer(FLOW, img_resolution), persistent=False)
+        for name, side in zip(("columns", "rows"), size_of(self), strict=True):
+            self.register_buffer(f"flow_to_{name}", resizer(FLOW, side), persistent=False)
 
-    def forward(self, z: Tensor, c: Tensor | None, noise_mode: str = "const") -> Tensor:
+    def forward(
+        self, z: Tensor, c: Tensor | None, noise_mode: str = "const", truncation_psi: float = 1
+    ) -> Tensor:
         if c is None and self.c_dim:
             raise ValueError(f"this generator needs labels of shape [batch, {self.c_dim}]")
         c = z[:, :0].float() if c is None or not self.c_dim else c.float()
         code = self.code(z.float(), c)
+        if truncation_psi != 1:
+            code = torch.lerp(self.mapping.centre(c), code, truncation_psi)
         return warp(self.texture(code, c), self.flow(code))
 
     def code(self, z: Tensor, c: Tensor) -> Tensor:
@@ -153,7 +175,7 @@ class Generator(nn.Module):
     def flow(self, code: Tensor) -> Tensor:
         change = resized((code @ self.trim.flow_change).unflatten(1, (2, KNOTS, KNOTS)), self.knots_to_flow)
         flow = (code[:, LOOK:] @ self.flow_basis).unflatten(1, (2, FLOW, FLOW)) + FLOW_RATE * change
-        return resized(flow, self.flow_to_image)
+        return resized(flow, self.flow_to_rows, self.flow_to_columns)
 
     def texture(self, code: Tensor, c: Tensor) -> Tensor:
         trim, dtype = self.trim, self.compute_dtype
@@ -162,7 +184,7 @@ class Generator(nn.Module):
             look = look + self.mapping.scaled(c) @ trim.embedding
         gains = (1 + 0.3 * F.linear(look, trim.gains)).to(dtype)[:, :, None, None].split(self.widths, 1)
         stem = F.linear(look * (2 * LOOK) ** -0.5, self.kernels["stem"])
-        x = stem.to(dtype).unflatten(1, (4, 4, -1)).permute(0, 3, 1, 2)
+        x = stem.to(dtype).unflatten(1, (*self.grid, -1)).permute(0, 3, 1, 2)
         for level, (gain, bias) in enumerate(zip(gains, trim.biases, strict=True)):
             if level:
                 x = upsampled_conv2d(x, self._kernel(f"up{level}", 1.4))

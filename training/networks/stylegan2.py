@@ -2,7 +2,7 @@
 
 Attribute names, state-dict keys and the arguments of `Generator` and `Discriminator` are those
 of stylegan2-ada-pytorch. An exported pickle embeds this file and runs it beside that project's
-`torch_utils`, so it imports nothing but torch and the operations that both projects have.
+`torch_utils`, so it imports nothing but torch and what both projects have.
 """
 
 import copy
@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dnnlib import EasyDict
 from torch_utils.ops.bias_act import activation_funcs, bias_act
 from torch_utils.ops.conv2d_resample import conv2d_resample
 from torch_utils.ops.upfirdn2d import downsample2d, setup_filter, upsample2d
@@ -36,6 +37,29 @@ def channel_widths(img_resolution: int, channel_base: int, channel_max: int) -> 
     return {size: min(channel_base // size, channel_max) for size in sizes}
 
 
+def first_grid(img_resolution: int, img_size: Sequence[int] | None) -> tuple[int, int]:
+    """Rows and columns of the coarsest map, which a square has 4 of. `img_size` is a width and a height."""
+    width, height = img_size or (img_resolution, img_resolution)
+    return math.ceil(4 * height / img_resolution), math.ceil(4 * width / img_resolution)
+
+
+def grid_at(resolution: int, grid: Sequence[int]) -> tuple[int, int]:
+    return grid[0] * resolution // 4, grid[1] * resolution // 4
+
+
+def cropped(canvas: Tensor, img_size: Sequence[int] | None) -> Tensor:
+    """Doubling the first grid can overshoot the picture, by less than one of its cells."""
+    for axis, side in zip((3, 2), img_size or ()):  # noqa: B905 - Python 3.7 has no `strict`.
+        canvas = canvas.narrow(axis, (canvas.shape[axis] - side) // 2, side)
+    return canvas.contiguous()
+
+
+def padded(img: Tensor, shape: Sequence[int]) -> Tensor:
+    rows, columns = shape[0] - img.shape[2], shape[1] - img.shape[3]
+    margins = (columns // 2, columns - columns // 2, rows // 2, rows - rows // 2)
+    return F.pad(img, margins) if any(margins) else img
+
+
 def is_fp16_block(resolution: int, img_resolution: int, num_fp16_res: int) -> bool:
     return resolution >= 8 and resolution > img_resolution >> num_fp16_res
 
@@ -50,6 +74,22 @@ def activate(x: Tensor, bias: Tensor | None, activation: str, gain: float, clamp
     )
 
 
+class Rebuildable(nn.Module):
+    """`type(network)(*network.init_args, **network.init_kwargs)` has the same layers."""
+
+    init_args = ()
+    _arguments: dict[str, Any]
+
+    @property
+    def init_kwargs(self) -> dict[str, Any]:
+        arguments = copy.deepcopy(self._arguments).items()
+        return EasyDict(
+            (name, EasyDict(value) if isinstance(value, dict) else value)
+            for name, value in arguments
+            if name != "img_size" or value  # NVIDIA's classes do not take it.
+        )
+
+
 class FullyConnectedLayer(nn.Module):
     """Weights are stored at unit scale and scaled on use, which equalises Adam's step (He's constant)."""
 
@@ -62,7 +102,7 @@ class FullyConnectedLayer(nn.Module):
         bias_init: float = 0,
     ) -> None:
         super().__init__()
-        self.activation = activation
+        self.in_features, self.out_features, self.activation = in_features, out_features, activation
         self.weight_gain = lr_multiplier * in_features**-0.5
         self.bias_gain = lr_multiplier
         self.weight = nn.Parameter(torch.randn(out_features, in_features) / lr_multiplier)
@@ -93,7 +133,9 @@ class Conv2dLayer(nn.Module):
         trainable: bool = True,
     ) -> None:
         super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
         self.activation, self.conv_clamp = activation, conv_clamp
+        self.act_gain = activation_funcs[activation].def_gain
         self.up, self.down, self.padding = up, down, kernel_size // 2
         self.weight_gain = (in_channels * kernel_size**2) ** -0.5
         self.register_buffer("resample_filter", setup_filter(resample_filter))
@@ -156,6 +198,7 @@ class MappingNetwork(nn.Module):
         truncation_psi: float = 1,
         truncation_cutoff: int | None = None,
         skip_w_avg_update: bool = False,
+        update_emas: bool = False,  # stylegan3's callers pass it. Here the mode decides.
     ) -> Tensor:
         codes = [z.float()] if self.z_dim and z is not None else []
         if self.c_dim:
@@ -193,8 +236,11 @@ class SynthesisLayer(nn.Module):
         activation: str = "lrelu",
         resample_filter: Sequence[float] = LOW_PASS,
         conv_clamp: float | None = None,
+        grid: Sequence[int] = (4, 4),
     ) -> None:
         super().__init__()
+        self.in_channels, self.out_channels, self.w_dim = in_channels, out_channels, w_dim
+        self.act_gain = activation_funcs[activation].def_gain
         self.resolution, self.up, self.padding = resolution, up, kernel_size // 2
         self.use_noise, self.activation, self.conv_clamp = use_noise, activation, conv_clamp
         self.affine = FullyConnectedLayer(w_dim, in_channels, bias_init=1)
@@ -202,10 +248,12 @@ class SynthesisLayer(nn.Module):
         self.register_buffer("resample_filter", setup_filter(resample_filter))
         if use_noise:
             self.noise_strength = nn.Parameter(torch.zeros(()))
-            self.register_buffer("noise_const", torch.randn(resolution, resolution))
+            self.register_buffer("noise_const", torch.randn(grid_at(resolution, grid)))
         self.bias = nn.Parameter(torch.zeros(out_channels))
 
-    def forward(self, x: Tensor, w: Tensor, noise_mode: str = "random", gain: float = 1) -> Tensor:
+    def forward(
+        self, x: Tensor, w: Tensor, noise_mode: str = "random", fused_modconv: bool = True, gain: float = 1
+    ) -> Tensor:
         styles, weight = self.affine(w), self.weight
         if x.dtype == torch.float16:
             # Demodulation cancels both scales, which keep the convolution within float16's range.
@@ -224,7 +272,7 @@ class SynthesisLayer(nn.Module):
 
     def _noise(self, x: Tensor, noise_mode: str) -> Tensor:
         if noise_mode == "random":
-            return torch.randn(x.shape[0], 1, self.resolution, self.resolution, device=x.device)
+            return torch.randn(x.shape[0], 1, *x.shape[2:], device=x.device)
         if noise_mode == "const":
             return self.noise_const
         raise ValueError(f"noise_mode must be random, const or none, not {noise_mode!r}")
@@ -235,15 +283,16 @@ class ToRGBLayer(nn.Module):
 
     def __init__(self, in_channels: int, out_channels: int, w_dim: int, conv_clamp: float | None) -> None:
         super().__init__()
-        self.conv_clamp = conv_clamp
-        self.weight_gain = in_channels**-0.5
+        self.in_channels, self.out_channels, self.w_dim = in_channels, out_channels, w_dim
+        self.conv_clamp, self.weight_gain = conv_clamp, in_channels**-0.5
         self.affine = FullyConnectedLayer(w_dim, in_channels, bias_init=1)
         self.weight = nn.Parameter(torch.randn(out_channels, in_channels, 1, 1))
         self.bias = nn.Parameter(torch.zeros(out_channels))
 
-    def forward(self, x: Tensor, w: Tensor) -> Tensor:
+    def forward(self, x: Tensor, w: Tensor, fused_modconv: bool = True) -> Tensor:
         styles = self.affine(w) * self.weight_gain
-        if not x.is_cpu:  # The weight gradient of the product below is too few, long sums to fill a GPU.
+        # The product below is channels-last, and its weight gradient is too few, long sums to fill a GPU.
+        if not x.is_cpu or x.is_contiguous():
             rgb = conv2d_resample(x * styles.to(x.dtype)[:, :, None, None], self.weight.to(x.dtype)).float()
         else:  # With so few outputs, a matrix per sample is far smaller than a modulated copy of x.
             matrices = self.weight.flatten(1) * styles[:, None]  # [B, out, in]
@@ -265,13 +314,23 @@ class Block(nn.Module):
             raise ValueError(f"architecture must be one of {ARCHITECTURES}, not {architecture!r}")
         self.resolution, self.architecture, self.use_fp16 = resolution, architecture, use_fp16
         self.compute_dtype: torch.dtype | None = None  # None: float16 on a GPU, float32 elsewhere.
+        self.channels_last = True
         self.register_buffer("resample_filter", setup_filter(resample_filter))
 
     def cast(self, x: Tensor, force_fp32: bool) -> Tensor:
         dtype = self.compute_dtype or (torch.float16 if x.is_cuda else torch.float32)
         if force_fp32 or (dtype == torch.float16 and not self.use_fp16):
             dtype = torch.float32
-        return x.to(dtype, memory_format=torch.channels_last)
+        return (
+            x.to(dtype, memory_format=torch.channels_last) if self.channels_last else x.to(dtype).contiguous()
+        )
+
+
+def use_plain_layout(network: nn.Module) -> None:
+    """Slower, but scripts written for NVIDIA's networks `view` the maps of their layers."""
+    for block in network.modules():
+        if isinstance(block, Block):
+            block.channels_last = False
 
 
 class SynthesisBlock(Block):
@@ -287,6 +346,7 @@ class SynthesisBlock(Block):
         architecture: str = "skip",
         resample_filter: Sequence[float] = LOW_PASS,
         conv_clamp: float | None = None,
+        grid: Sequence[int] = (4, 4),
         **layer_kwargs: Any,
     ) -> None:
         super().__init__(resolution, architecture, resample_filter, use_fp16)
@@ -295,12 +355,16 @@ class SynthesisBlock(Block):
         self.num_conv = 2 if in_channels else 1
         self.num_torgb = int(is_last or architecture == "skip")
         layer_kwargs.update(
-            w_dim=w_dim, resolution=resolution, resample_filter=resample_filter, conv_clamp=conv_clamp
+            w_dim=w_dim,
+            resolution=resolution,
+            resample_filter=resample_filter,
+            conv_clamp=conv_clamp,
+            grid=grid,
         )
         if in_channels:
             self.conv0 = SynthesisLayer(in_channels, out_channels, up=2, **layer_kwargs)
         else:
-            self.const = nn.Parameter(torch.randn(out_channels, resolution, resolution))
+            self.const = nn.Parameter(torch.randn(out_channels, *grid))
         self.conv1 = SynthesisLayer(out_channels, out_channels, **layer_kwargs)
         if self.num_torgb:
             self.torgb = ToRGBLayer(out_channels, img_channels, w_dim, conv_clamp)
@@ -316,6 +380,7 @@ class SynthesisBlock(Block):
         ws: Tensor,
         force_fp32: bool = False,
         fused_modconv: bool | None = None,  # A speed hint that callers pass; there is one path here.
+        update_emas: bool = False,
         noise_mode: str = "random",
     ) -> tuple[Tensor, Tensor | None]:
         styles = ws.unbind(1)
@@ -325,7 +390,7 @@ class SynthesisBlock(Block):
         else:
             x = self.cast(x, force_fp32)
             gain = HALF_VARIANCE if self.architecture == "resnet" else 1
-            out = self.conv1(self.conv0(x, styles[0], noise_mode), styles[1], noise_mode, gain)
+            out = self.conv1(self.conv0(x, styles[0], noise_mode), styles[1], noise_mode, gain=gain)
             if self.architecture == "resnet":
                 out = out + self.skip(x, gain)
         if self.num_torgb:
@@ -343,9 +408,11 @@ class SynthesisNetwork(nn.Module):
         channel_base: int = 32768,
         channel_max: int = 512,
         num_fp16_res: int = 0,
+        img_size: Sequence[int] | None = None,
         **block_kwargs: Any,
     ) -> None:
         super().__init__()
+        self.img_size, block_kwargs["grid"] = img_size, first_grid(img_resolution, img_size)
         widths = channel_widths(img_resolution, channel_base, channel_max)
         self.w_dim, self.img_resolution, self.img_channels = w_dim, img_resolution, img_channels
         self.img_resolution_log2 = img_resolution.bit_length() - 1
@@ -369,10 +436,10 @@ class SynthesisNetwork(nn.Module):
             block = getattr(self, f"b{size}")
             x, img = block(x, img, ws[:, first : first + block.num_conv + 1].float(), **block_kwargs)
             first += block.num_conv
-        return img.contiguous()
+        return cropped(img, self.img_size)
 
 
-class Generator(nn.Module):
+class Generator(Rebuildable):
     def __init__(
         self,
         z_dim: int,
@@ -382,21 +449,18 @@ class Generator(nn.Module):
         img_channels: int,
         mapping_kwargs: Mapping[str, Any] | None = None,
         synthesis_kwargs: Mapping[str, Any] | None = None,
+        img_size: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.z_dim, self.c_dim, self.w_dim = z_dim, c_dim, w_dim
-        self.img_resolution, self.img_channels = img_resolution, img_channels
+        self.img_resolution, self.img_channels, self.img_size = img_resolution, img_channels, img_size
         mapping, synthesis = dict(mapping_kwargs or {}), dict(synthesis_kwargs or {})
-        sizes = ("z_dim", "c_dim", "w_dim", "img_resolution", "img_channels")
+        sizes = ("z_dim", "c_dim", "w_dim", "img_resolution", "img_channels", "img_size")
         self._arguments = {name: getattr(self, name) for name in sizes}
         self._arguments.update(mapping_kwargs=mapping, synthesis_kwargs=synthesis)
-        self.synthesis = SynthesisNetwork(w_dim, img_resolution, img_channels, **synthesis)
+        self.synthesis = SynthesisNetwork(w_dim, img_resolution, img_channels, img_size=img_size, **synthesis)
         self.num_ws = self.synthesis.num_ws
         self.mapping = MappingNetwork(z_dim, c_dim, w_dim, self.num_ws, **mapping)
-
-    @property
-    def init_kwargs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._arguments)
 
     @property
     def abilities(self) -> set[str]:
@@ -431,7 +495,8 @@ class DiscriminatorBlock(Block):
         freeze_layers: int = 0,  # Freeze-D: layers are counted from the image, across blocks.
     ) -> None:
         super().__init__(resolution, architecture, resample_filter, use_fp16)
-        self.num_layers = 0
+        self.in_channels, self.img_channels = channels if first_layer_idx else 0, img_channels
+        self.first_layer_idx, self.num_layers = first_layer_idx, 0
 
         def layer(inputs: int, outputs: int, size: int, **kwargs: Any) -> Conv2dLayer:
             self.num_layers += 1
@@ -484,18 +549,20 @@ class DiscriminatorEpilogue(nn.Module):
         img_channels: int,
         architecture: str,
         conv_clamp: float | None,
+        grid: Sequence[int],
         mbstd_group_size: int | None = 4,
         mbstd_num_channels: int = 1,
         activation: str = "lrelu",
     ) -> None:
         super().__init__()
-        self.in_channels, self.cmap_dim = in_channels, cmap_dim
+        self.in_channels, self.cmap_dim, self.img_channels = in_channels, cmap_dim, img_channels
+        self.resolution, self.architecture = 4, architecture
         if architecture == "skip":
             self.fromrgb = Conv2dLayer(img_channels, in_channels, 1, activation=activation)
         self.mbstd = MinibatchStdLayer(mbstd_group_size, mbstd_num_channels) if mbstd_num_channels else None
         conv_channels = in_channels + mbstd_num_channels
         self.conv = Conv2dLayer(conv_channels, in_channels, 3, activation=activation, conv_clamp=conv_clamp)
-        self.fc = FullyConnectedLayer(in_channels * 4 * 4, in_channels, activation)
+        self.fc = FullyConnectedLayer(in_channels * grid[0] * grid[1], in_channels, activation)
         self.out = FullyConnectedLayer(in_channels, cmap_dim or 1)
 
     def forward(self, x: Tensor, img: Tensor | None, cmap: Tensor | None) -> Tensor:
@@ -508,7 +575,7 @@ class DiscriminatorEpilogue(nn.Module):
         return x if cmap is None else (x * cmap).sum(1, keepdim=True) * self.cmap_dim**-0.5
 
 
-class Discriminator(nn.Module):
+class Discriminator(Rebuildable):
     def __init__(
         self,
         c_dim: int,
@@ -523,6 +590,7 @@ class Discriminator(nn.Module):
         block_kwargs: Mapping[str, Any] | None = None,
         mapping_kwargs: Mapping[str, Any] | None = None,
         epilogue_kwargs: Mapping[str, Any] | None = None,
+        img_size: Sequence[int] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
         super().__init__()
@@ -539,6 +607,7 @@ class Discriminator(nn.Module):
         widths = channel_widths(img_resolution, channel_base, channel_max)
         self.c_dim, self.img_resolution, self.img_channels = c_dim, img_resolution, img_channels
         self.img_resolution_log2 = img_resolution.bit_length() - 1
+        self.img_size, self.grid = img_size, first_grid(img_resolution, img_size)
         self.block_resolutions = [size for size in reversed(widths) if size > 4]
         self.num_conv_layers = 0  # Those that Freeze-D can reach.
         for size in self.block_resolutions:
@@ -551,16 +620,12 @@ class Discriminator(nn.Module):
         if c_dim:
             self.mapping = MappingNetwork(0, c_dim, cmap_dim, num_ws=None, w_avg_beta=None, **mapping)
         self.b4 = DiscriminatorEpilogue(
-            widths[4], cmap_dim, img_channels, architecture, conv_clamp, **epilogue
+            widths[4], cmap_dim, img_channels, architecture, conv_clamp, self.grid, **epilogue
         )
-
-    @property
-    def init_kwargs(self) -> dict[str, Any]:
-        return copy.deepcopy(self._arguments)
 
     def trunk(self, img: Tensor, **block_kwargs: Any) -> tuple[Tensor, Tensor | None]:
         """The 4×4 features, and the 4×4 image in the skip architecture. Samples do not interact here."""
-        state: Any = (None, img)
+        state: Any = (None, padded(img, grid_at(self.img_resolution, self.grid)))
         for size in self.block_resolutions:
             state = getattr(self, f"b{size}")(*state, **block_kwargs)
         return state
@@ -568,6 +633,8 @@ class Discriminator(nn.Module):
     def head(self, x: Tensor, img: Tensor | None, c: Tensor | None) -> Tensor:
         return self.b4(x, img, self.mapping(None, c) if self.c_dim else None)
 
-    def forward(self, img: Tensor, c: Tensor | None, **block_kwargs: Any) -> Tensor:
+    def forward(
+        self, img: Tensor, c: Tensor | None, update_emas: bool = False, **block_kwargs: Any
+    ) -> Tensor:
         """Logits, [B, 1]."""
         return self.head(*self.trunk(img, **block_kwargs), c)

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from dnnlib import outputs
+from dnnlib.sizes import Size
 
 D_VIEW, NEAREST = "discriminator-view.png", "nearest.png"
 TILE = 128  # Pixels; larger pictures are shrunk to it.
@@ -38,15 +39,16 @@ class Exhibit:
     strips: list[Strip]
 
     def save(self, path: Path) -> None:
-        side, count = self.strips[0].tiles[0].width, len(self.strips[0].tiles)
-        sheet = Image.new("RGB", (side * count, side * len(self.strips)))
+        size, count = Size(*self.strips[0].tiles[0].size), len(self.strips[0].tiles)
+        sheet = Image.new("RGB", (size.width * count, size.height * len(self.strips)))
         for row, strip in enumerate(self.strips):
             for column, tile in enumerate(strip.tiles):
-                sheet.paste(tile.resize((side, side), Image.Resampling.NEAREST), (column * side, row * side))
+                corner = column * size.width, row * size.height
+                sheet.paste(tile.resize(size, Image.Resampling.NEAREST), corner)
         strips = [asdict(replace(each, tiles=[])) for each in self.strips]
         text = PngImagePlugin.PngInfo()
         text.add_text("Software", str(outputs.Mark("sheet")))
-        text.add_text("exhibit", json.dumps({"note": self.note, "strips": strips}))
+        text.add_text("exhibit", json.dumps({"note": self.note, "strips": strips, "width": size.width}))
         with outputs.replacing(path, "sheet") as partial:
             sheet.save(partial, "PNG", pnginfo=text)
 
@@ -54,10 +56,11 @@ class Exhibit:
     def load(path: Path) -> "Exhibit":
         with Image.open(path) as sheet:
             record = json.loads(sheet.info["exhibit"])
-            side = sheet.height // len(record["strips"])
-            columns = sheet.width // side
+            height = sheet.height // len(record["strips"])
+            size = Size(record.get("width", height), height)
+            columns = sheet.width // size.width
             strips = [
-                Strip(**strip | cut(sheet, path.name, side, range(row * columns, (row + 1) * columns)))
+                Strip(**strip | cut(sheet, path.name, size, range(row * columns, (row + 1) * columns)))
                 for row, strip in enumerate(record["strips"])
             ]
         return Exhibit(record["note"], strips)
@@ -68,12 +71,12 @@ def tiles_of(images: np.ndarray) -> list[Image.Image]:
     return [_thumbnail(Image.fromarray(image.transpose(1, 2, 0).squeeze())) for image in images]
 
 
-def cut(sheet: Image.Image, file: str, side: int, places: Sequence[int]) -> dict[str, Any]:
-    """A strip's `tiles` and `crops`: the squares at `places` of a sheet, which count in reading order."""
-    columns = sheet.width // side
-    squares = (divmod(place, columns) for place in places)
-    crops = [Crop(file, y, x, columns) for y, x in squares if (y + 1) * side <= sheet.height]
-    boxes = ((x * side, y * side, (x + 1) * side, (y + 1) * side) for _, y, x, _ in crops)
+def cut(sheet: Image.Image, file: str, size: Size, places: Sequence[int]) -> dict[str, Any]:
+    """A strip's `tiles` and `crops`: the pictures at `places` of a sheet, which count in reading order."""
+    (width, height), columns = size, sheet.width // size.width
+    cells = (divmod(place, columns) for place in places)
+    crops = [Crop(file, y, x, columns) for y, x in cells if (y + 1) * height <= sheet.height]
+    boxes = ((x * width, y * height, (x + 1) * width, (y + 1) * height) for _, y, x, _ in crops)
     return {"tiles": [_thumbnail(sheet.crop(box)) for box in boxes], "crops": crops}
 
 

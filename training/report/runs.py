@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from dnnlib import UserError
+from dnnlib.sizes import Size
 from training.report.exhibits import Exhibit, Strip, cut
 from training.run import history
 from training.run.run_files import kimg_of
@@ -103,8 +104,8 @@ class Run:
         return list(map(str, self.status.get("classes", ())))
 
     def _cut(self, path: Path, places: Sequence[int]) -> dict[str, Any]:
-        side = self.options["training_set_kwargs"]["resolution"]
-        return _samples(path, path.stat().st_mtime_ns, side, tuple(places))
+        size = Size.of(self.options["training_set_kwargs"]["resolution"])
+        return _samples(path, path.stat().st_mtime_ns, size, tuple(places))
 
 
 @contextmanager
@@ -150,7 +151,7 @@ def _read(path: Path, name: str) -> Run:
 
 
 @lru_cache(2 * MOST_MOMENTS + MOST_CLASSES)
-def _samples(path: Path, modified: int, side: int, places: Sequence[int]) -> dict[str, Any]:
+def _samples(path: Path, modified: int, size: Size, places: Sequence[int]) -> dict[str, Any]:
     """Remembered, since a training run shows most sheets again at its next snapshot."""
     with Image.open(path) as sheet:
-        return cut(sheet, path.name, side, places)
+        return cut(sheet, path.name, size, places)

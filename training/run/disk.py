@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dnnlib import UserError
 from dnnlib.console import format_bytes
+from dnnlib.sizes import size_of
 from training.run import checkpoints, run_files
 from training.run.sample_grid import sheet_shape
 from training.step.trainer import Trainer
@@ -30,7 +31,7 @@ def require_room(trainer: Trainer, folder: Path) -> str:
     snapshot = _file_size(
         tensor for each in trainer.networks.values() for tensor in each.state_dict().values()
     )
-    sheet = math.prod(sheet_shape(G.img_resolution)) * G.img_resolution**2 * G.img_channels  # At most.
+    sheet = math.prod(sheet_shape(size_of(G))) * size_of(G).pixels * G.img_channels  # At most.
     states = checkpoints.KEPT + 1 - min(len(run_files.states(folder)), checkpoints.KEPT)
     fixed = states * _file_size(trainer.tensors().values()) + SPARE_SNAPSHOTS * snapshot
     fixed += (count + SPARE_SNAPSHOTS + 2) * sheet + ticks * LOG_BYTES_PER_TICK + REPORT_BYTES

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dnnlib.sizes import Size
 from torch_utils.pictures import quantise, save_grid
 from training.dataset import ImageFolderDataset
 
@@ -20,16 +21,16 @@ class Samples(NamedTuple):
     magnitude: float  # The median size of G's output, before it is clipped.
 
 
-def sheet_shape(resolution: int) -> tuple[int, ...]:
+def sheet_shape(size: Size) -> tuple[int, ...]:
     """Columns and rows."""
-    limits = zip(SHEET_PIXELS, (COLUMNS, ROWS), strict=True)
-    return tuple(int(np.clip(side // resolution, *ends)) for side, ends in limits)
+    limits = zip(SHEET_PIXELS, size, (COLUMNS, ROWS), strict=True)
+    return tuple(int(np.clip(whole // side, *ends)) for whole, side, ends in limits)
 
 
 class SampleGrid:
     def __init__(self, dataset: ImageFolderDataset, z_dim: int, seed: int) -> None:
         self.dataset = dataset
-        self.columns, self.rows = sheet_shape(dataset.resolution)
+        self.columns, self.rows = sheet_shape(dataset.size)
         random = np.random.RandomState(seed)
         indices = np.resize(random.permutation(len(dataset)), self.rows * self.columns)
         if dataset.label_dim:  # Classes stand together.

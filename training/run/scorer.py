@@ -49,7 +49,7 @@ class Scorer:
             execution.metrics,
             reference,
             device,
-            image_shape=(channels, side, side),
+            image_shape=(channels, *training_set.size.shape),
             seed=experiment.random_seed,
             mirror=training_set.xflip,
             G=G,

@@ -14,6 +14,7 @@ from dnnlib.flags import (
     SHARE,
     CommaList,
     Number,
+    Resolution,
     ValueRange,
     option,
 )
@@ -34,7 +35,11 @@ PLACE = [
 
 _EXPERIMENT = [
     option("--data", str, "Folder or zip of images [default: the built-in demo]", "PATH"),
-    option("--resolution", COUNT, "Crop and resize to this side [default: what the data supports]"),
+    option(
+        "--resolution",
+        Resolution(),
+        "Crop and resize to this, as in 256 or 384x256 [default: suits the data]",
+    ),
     option(
         "--range", ValueRange(), "Black and white in images of more than 8 bits [default: from their values]"
     ),

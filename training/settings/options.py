@@ -12,6 +12,7 @@ from dnnlib import UserError
 from dnnlib.cluster import launched_place
 from dnnlib.flags import Flags, Kwargs
 from dnnlib.program import spelling
+from dnnlib.sizes import Resolution, Size
 from metrics.registry import check_names
 from training import families
 from training.families.family import DataFacts, Family, Request, Source, ema_kimg_for, largest_divisor
@@ -78,11 +79,11 @@ def finetune_source(given: Mapping[str, Any]) -> str | None:
 
 
 def resolve_execution(
-    given: Mapping[str, Any], resolution: int, ranks: int, batch: int | None = None
+    given: Mapping[str, Any], resolution: Resolution, ranks: int, batch: int | None = None
 ) -> Execution:
     """`batch` is that of a run that continues."""
     flag, family = Flags(given), family_of(given)
-    preset = family.preset(preset_name(given), resolution, ranks)
+    preset = family.preset(preset_name(given), Size.of(resolution).level, ranks)
     batch = batch or flag("batch", preset.batch)
     if batch % ranks:
         raise UserError(
@@ -141,11 +142,14 @@ def resolve_experiment(
     given: Mapping[str, Any], data: DataFacts, execution: Execution, source: Source | None = None
 ) -> Experiment:
     flag, family, cfg = Flags(given), family_of(given), preset_name(given)
-    preset = family.preset(cfg, data.resolution, execution.num_gpus)
+    preset = family.preset(cfg, data.picture.level, execution.num_gpus)
     batch, (lowest, highest) = flag("batch", preset.batch), family.sizes
-    if not lowest <= data.resolution <= highest:
+    if not lowest <= min(data.picture) <= highest:
+        zoom = min(max(min(data.picture), lowest), highest) / min(data.picture)
+        nearest = Size(*(round(zoom * side) for side in data.picture)).nearest_allowed()[0]
         raise UserError(
-            f"--cfg={cfg} trains at {lowest} to {highest} px, not {data.resolution}; set --resolution"
+            f"--cfg={cfg} trains at {lowest} to {highest} px, not {data.picture.resolution}; "
+            f"try --resolution={nearest.resolution}"
         )
 
     augs = augmentations.names_in(flag("aug"), preset, family)

@@ -13,6 +13,7 @@ from dnnlib.cluster import launched_place
 from dnnlib.flags import Kwargs
 from dnnlib.paths import user_path
 from dnnlib.program import spelling
+from dnnlib.sizes import size_in
 from training.data import demo, holdout
 from training.data.depth import NO_DEEP_IMAGES
 from training.dataset import ImageFolderDataset
@@ -104,7 +105,9 @@ def _start(
     if location := options.finetune_source(given):
         source = read_source(location)
         G = source.architecture.G
-        kwargs.update(resolution=kwargs["resolution"] or G["img_resolution"], num_channels=G["img_channels"])
+        kwargs.update(
+            resolution=kwargs["resolution"] or size_in(G).resolution, num_channels=G["img_channels"]
+        )
 
     def configure(dataset: ImageFolderDataset, content_hash: str) -> Config:
         shape = {"resolution": dataset.resolution, "num_channels": dataset.num_channels}
@@ -113,7 +116,7 @@ def _start(
             kwargs | shape | {"value_range": dataset.value_range},
             content_hash,
             len(dataset),
-            dataset.resolution,
+            dataset.size,
             dataset.num_channels,
             dataset.label_dim,
         )
@@ -123,7 +126,7 @@ def _start(
     # A glance is enough to check the flags, which should not wait for every image to be decoded.
     dataset = ImageFolderDataset(**kwargs, verify=False)
     if source is None:
-        chosen |= defaults.resolution_for_machine(given | chosen, dataset.resolution, machine)
+        chosen |= defaults.resolution_for_machine(given | chosen, dataset, machine)
     given = given | chosen
     if "resolution" in chosen:
         kwargs["resolution"] = chosen["resolution"]

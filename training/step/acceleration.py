@@ -9,6 +9,7 @@ from torch import Tensor
 
 from dnnlib import UserError
 from dnnlib.errors import gist
+from dnnlib.sizes import size_of
 from frugan_core.ranks import world_size
 from torch_utils import cuda_graphs, distributed
 from torch_utils.compiled import compile_module
@@ -49,9 +50,7 @@ def worth_compiling(trainer: Trainer) -> list[PhaseStep]:
         runs = phase.runs(0, math.ceil(execution.total_images / batch))
         if trainer.device.type == "cuda":
             return runs >= GPU_BREAK_EVEN_RUNS
-        return (
-            runs * batch * trainer.G_ema.img_resolution**2 / world_size() >= trainer.family.cpu_compiles_from
-        )
+        return runs * batch * size_of(trainer.G_ema).pixels / world_size() >= trainer.family.cpu_compiles_from
 
     # A phase that only opens a run never is.
     return [phase for phase in trainer.phases if phase.eager.phase.stop == sys.maxsize and repaid(phase)]

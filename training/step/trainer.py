@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dnnlib.sizes import size_of
 from frugan_core.loss import Batch, GANLoss, Learner, TrainingSet
 from frugan_core.ranks import rank, world_size
 from torch_utils import distributed
@@ -189,7 +190,7 @@ class Trainer:
     def _allocate_inputs(self) -> Batch:
         """The buffers that every phase reads."""
         G, share = self.loss.G, self.experiment.batch_size // world_size()
-        shapes = [(G.img_channels, G.img_resolution, G.img_resolution), (G.c_dim,), (G.z_dim,), (G.c_dim,)]
+        shapes = [(G.img_channels, *size_of(G).shape), (G.c_dim,), (G.z_dim,), (G.c_dim,)]
         buffers = [torch.zeros(share, *shape, device=self.device) for shape in shapes]
         return Batch._make([*buffers, torch.full((), 0, device=self.device)])
 

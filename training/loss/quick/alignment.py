@@ -29,7 +29,7 @@ def align(maps: Sequence[Tensor], steps: int) -> tuple[Tensor, Tensor]:
     knots = torch.zeros(count, 2, KNOTS, KNOTS, device=device, requires_grad=True)
     optimiser = torch.optim.Adam([affine, knots], betas=(0.8, 0.95))
     smooth = resizer(KNOTS, FLOW, "bicubic").to(device)
-    places = F.pad(pixel_centres(FLOW, device), (0, 0, 0, 0, 0, 1), value=1)
+    places = F.pad(pixel_centres((FLOW, FLOW), device), (0, 0, 0, 0, 0, 1), value=1)
 
     def flows() -> Tensor:
         flow = 0.5 * (torch.einsum("nij,jhw->nihw", affine, places) + resized(knots, smooth))

@@ -1,5 +1,6 @@
 """The anchor photos and their features. They follow from the data, so no file holds them."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from frugan_core.loss import TrainingSet
 from training.loss.quick.codes import label_distances
 from training.networks.quick_generator import are_classes
 
-GRID = 8  # A map is cut into this many cells a side.
 PRINT_SIDE = 16
 PIXEL_MARGIN, FEATURE_MARGIN = 0.65, 0.7  # As shares of the photos' own spacing.
 DUPLICATE = 0.125  # Photos nearer than this share of the typical distance are one picture.
@@ -43,28 +43,27 @@ class Level(nn.Module):
     cells: Tensor
     inverse_norms: Tensor
 
-    def __init__(self, count: int, shape: tuple[int, int, int], dtype: torch.dtype) -> None:
+    def __init__(self, count: int, shape: Sequence[int], grid: Sequence[int], dtype: torch.dtype) -> None:
         super().__init__()
-        self.channels, self.side = shape[0], shape[1] // GRID
-        cells = torch.zeros(GRID**2, count, self.channels * self.side**2, dtype=dtype)
+        self.channels, self.grid, self.side = shape[0], grid, shape[1] // grid[0]
+        cells = torch.zeros(math.prod(grid), count, self.channels * self.side**2, dtype=dtype)
         self.register_buffer("cells", cells, persistent=False)
-        self.register_buffer("inverse_norms", torch.zeros(GRID**2, count, 1), persistent=False)
+        self.register_buffer("inverse_norms", torch.zeros(len(cells), count, 1), persistent=False)
 
     def store(self, first: int, maps: Tensor) -> None:
         rows = slice(first, first + len(maps))
-        self.cells[:, rows] = cut(maps)
+        self.cells[:, rows] = self.cut(maps)
         self.inverse_norms[:, rows] = 1 / (self.cells[:, rows].float().norm(dim=2, keepdim=True) + 1e-6)
 
     def maps(self, indices: Tensor) -> Tensor:
-        cells = self.cells.index_select(1, indices).view(GRID, GRID, len(indices), self.side, -1)
-        rows = cells.permute(2, 0, 3, 1, 4).reshape(len(indices), GRID * self.side, -1, self.channels)
+        cells = self.cells.index_select(1, indices).view(*self.grid, len(indices), self.side, -1)
+        rows = cells.permute(2, 0, 3, 1, 4).reshape(len(indices), self.grid[0] * self.side, -1, self.channels)
         return rows.permute(0, 3, 1, 2)
 
-
-def cut(maps: Tensor) -> Tensor:
-    """From [n, C, H, W] to [cells, n, values]."""
-    rows = maps.permute(0, 2, 3, 1).reshape(len(maps), GRID, maps.shape[2] // GRID, GRID, -1)
-    return rows.permute(1, 3, 0, 2, 4).reshape(GRID**2, len(maps), -1)
+    def cut(self, maps: Tensor) -> Tensor:
+        """From [n, C, H, W] to [cells, n, values]."""
+        rows = maps.permute(0, 2, 3, 1).reshape(len(maps), self.grid[0], self.side, self.grid[1], -1)
+        return rows.permute(1, 3, 0, 2, 4).reshape(len(self.cells), len(maps), -1)
 
 
 class Bank(nn.Module):
@@ -75,13 +74,18 @@ class Bank(nn.Module):
     spacings: Tensor
 
     def __init__(
-        self, pixels: Tensor, labels: Tensor, shapes: Sequence[tuple[int, int, int]], dtype: torch.dtype
+        self,
+        pixels: Tensor,
+        labels: Tensor,
+        shapes: Sequence[Sequence[int]],
+        grid: Sequence[int],
+        dtype: torch.dtype,
     ) -> None:
         super().__init__()
         self.register_buffer("pixels", pixels, persistent=False)
         self.register_buffer("labels", labels, persistent=False)
         self._nearest_labels = min(2 if are_classes(labels) else NEAREST_VECTORS, len(labels))
-        self.levels: Any = nn.ModuleList(Level(len(pixels), shape, dtype) for shape in shapes)
+        self.levels: Any = nn.ModuleList(Level(len(pixels), shape, grid, dtype) for shape in shapes)
 
     def finish(self) -> None:
         """Once every level is stored."""
@@ -107,7 +111,7 @@ class Bank(nn.Module):
 
         The photo that is most similar as a whole is left out, or a sample could be drawn into it.
         """
-        cells = [cut(x) for x in maps]
+        cells = [level.cut(x) for level, x in zip(self.levels, maps, strict=True)]
         likeness = [
             level.cells @ own.detach().mT * level.inverse_norms
             for level, own in zip(self.levels, cells, strict=True)
@@ -119,7 +123,7 @@ class Bank(nn.Module):
         penalties = penalties + 2 * BANNED * (whole == whole.amax(0))
         errors = []
         for level, own, scores in zip(self.levels, cells, likeness, strict=True):
-            places = torch.arange(GRID**2, device=own.device)[:, None]
+            places = torch.arange(len(own), device=own.device)[:, None]
             errors.append((own - level.cells[places, (scores - penalties).argmax(1)]).abs().mean((0, 2)))
         return torch.stack(errors).float().mean(0)
 

@@ -75,7 +75,7 @@ class QuickLoss(GANLoss):
     def attach(self, data: TrainingSet) -> None:
         pixels, labels = self._anchor_photos(data)
         shapes = [head.shape for head in self.D.heads]
-        self.bank = Bank(pixels, labels, shapes, self.D.compute_dtype).to(pixels.device)
+        self.bank = Bank(pixels, labels, shapes, self.D.cells, self.D.compute_dtype).to(pixels.device)
         for first in range(0, len(pixels), CHUNK):
             maps = self.D.maps(pixels[first : first + CHUNK] / 127.5 - 1)
             for level, x in zip(self.bank.levels, maps, strict=True):
