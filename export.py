@@ -15,8 +15,9 @@ from frugan.inference import options
 @click.option(
     "--format",
     "file_format",
-    type=click.Choice(["pkl", "onnx"]),
-    help="pkl: StyleGAN2's networks for NVIDIA's code. onnx: any generator.  [default: the suffix of --out]",
+    type=click.Choice(["pkl", "pt", "onnx"]),
+    help="StyleGAN2 for NVIDIA's code (pkl) or rosinality's (pt), or any generator (onnx).  "
+    "[default: the suffix of --out]",
 )
 @options.truncation
 @options.noise_mode

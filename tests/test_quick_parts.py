@@ -97,6 +97,7 @@ def stocked():
         torch.randint(256, (6, 3, 32, 32), dtype=torch.uint8),
         torch.eye(2).repeat(3, 1),
         [(3, 16, 16)],
+        (8, 8),
         torch.float32,
     )
     bank.levels[0].store(0, maps)

@@ -1,7 +1,8 @@
 """Tensors as pickles and `torch.save` hold them, read without running any code of the file.
 
-`torch.load` does this only for its zip format. Each tensor of a plain pickle, and weights saved before
-PyTorch 1.6, are in the older one: five pickles in a row, and then each storage's length and bytes.
+`torch.load` does this only for its zip format, and refuses a whole file over one unknown name.
+Each tensor of a plain pickle, and weights saved before PyTorch 1.6, are in the older format: five pickles in
+a row, and then each storage's length and bytes.
 """
 
 import io
@@ -9,15 +10,18 @@ import pickle
 import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dnnlib.unpickling import Unpickler, require_keys
+from dnnlib.unpickling import Resolver, Unpickler, require_keys
 
 MAGIC_NUMBER = 0x1950A86A20F9469CFC6C
+ZIP_START = b"PK\x03\x04"
+STARTS = (ZIP_START, pickle.dumps(MAGIC_NUMBER, protocol=2))
 STORAGE_DTYPES = {
     "FloatStorage": torch.float32,
     "DoubleStorage": torch.float64,
@@ -56,19 +60,40 @@ def _unwrapped(value: Any, done: dict[int, Any]) -> Any:
     return value.tensor if isinstance(value, Stored) else done.get(id(value), value)
 
 
-def load_old_format(data: bytes) -> Any:
+def load(data: bytes, others: Resolver) -> Any:
+    """Either format. Tensors come back as `Stored`, and `others` stands in for all else that is named."""
+    if not data.startswith(ZIP_START):
+        return load_old_format(data, others)
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        folder = archive.namelist()[0].partition("/")[0]
+        if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
+            raise ValueError("it is compressed, which torch.save never does")
+        reader = _StorageUnpickler(io.BytesIO(archive.read(f"{folder}/data.pkl")), len(data), others)
+        content = reader.load()
+        for key, storage in reader.storages.items():
+            with archive.open(f"{folder}/data/{key}") as file:
+                _fill(storage, file)
+    return content
+
+
+def _fill(storage: Tensor, file: Any) -> None:
+    if file.readinto(storage.view(torch.uint8).numpy().data) < storage.nbytes:
+        raise ValueError("a tensor is cut short")
+
+
+def load_old_format(data: bytes, others: Resolver | None = None) -> Any:
     """Tensors and storages come back as `Stored`."""
     file = io.BytesIO(data)
-    reader = _StorageUnpickler(file, len(data))
+    reader = _StorageUnpickler(file, len(data), others)
     if reader.load() != MAGIC_NUMBER:
         raise ValueError("a tensor is not in torch's format")
     _protocol, _machine, content, keys = (reader.load() for _ in range(4))
     require_keys(keys)
     for key in keys:
         storage = reader.storages.pop(key)
-        announced, room = file.read(8), storage.view(torch.uint8).numpy().data
-        if announced != len(storage).to_bytes(8, "little") or file.readinto(room) < storage.nbytes:
+        if file.read(8) != len(storage).to_bytes(8, "little"):
             raise ValueError("a tensor is cut short")
+        _fill(storage, file)
     if reader.storages:
         raise ValueError("a tensor has no data")
     return content
@@ -95,18 +120,21 @@ STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torch._utils", "_rebuild_tensor"): _tensor,
     ("torch._utils", "_rebuild_tensor_v2"): _tensor,
     ("torch._utils", "_rebuild_parameter"): lambda tensor, *_: tensor,
+    ("torch._utils", "_rebuild_parameter_with_state"): lambda tensor, *_: tensor,
 }
 
 
 class _StorageUnpickler(Unpickler):
-    def __init__(self, file: io.BytesIO, size: int) -> None:
-        super().__init__(file, size, _stand_in)
+    def __init__(self, file: io.BytesIO, size: int, others: Resolver | None) -> None:
+        super().__init__(file, size, partial(_stand_in, others))
         self.storages: dict[str, Tensor] = {}  # Empty until their bytes, which come last, are read.
 
-    def persistent_load(self, pid: Any) -> Stored:
-        _, storage_type, key, _device, length, view = pid
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] == "module":  # The old format stores a layer's class with its source.
+            return pid[1]
+        _, storage_type, key, _device, length, *views = pid
         require_keys([key])
-        if view is not None or not isinstance(length, int):
+        if views not in ([], [None]) or not isinstance(length, int):
             raise ValueError("a tensor is not in torch's format")
         if key not in self.storages:
             dtype = storage_type()
@@ -115,9 +143,11 @@ class _StorageUnpickler(Unpickler):
         return Stored(self.storages[key])
 
 
-def _stand_in(module: str, name: str) -> Callable[..., Any]:
+def _stand_in(others: Resolver | None, module: str, name: str) -> Callable[..., Any]:
     if module in ("torch", "torch.cuda") and name in STORAGE_DTYPES:
         return lambda: STORAGE_DTYPES[name]
+    if others:
+        return others(module, name)
     if (module, name) not in STAND_INS:
         raise NotNumbers(f"{module}.{name}")
     return STAND_INS[module, name]

@@ -11,10 +11,13 @@ from frugan.inference import files
 from frugan.inference.onnx_writer import FixedGenerator, run_onnx, write_onnx
 from frugan.inference.renderer import check_style_options, latents
 from torch_utils.abilities import require
+from training.models.formats import rosinality
 from training.models.opening import load_networks, open_model
 from training.models.pickle_writer import write_pickle
 from training.models.snapshots import NETWORKS
+from training.networks import stylegan2
 
+FORMATS = ("pkl", "pt", "onnx")
 CHECK_SEEDS = (0, 1, 2)
 TOLERANCE = 0.5  # Grey levels before rounding, so that no saved pixel is off by more than one.
 
@@ -22,14 +25,16 @@ TOLERANCE = 0.5  # Grey levels before rounding, so that no saved pixel is off by
 def export(network: str, out: Path, file_format: str | None, truncation_psi: float, noise_mode: str) -> None:
     suffix = out.suffix.lower().removeprefix(".")
     file_format = file_format or suffix
-    if file_format not in ("pkl", "onnx"):
-        raise UserError("give --format=pkl or --format=onnx, or end --out in .pkl or .onnx")
+    if file_format not in FORMATS:
+        raise UserError("give --format=pkl, pt or onnx, or end --out in one of them")
     if file_format == "onnx":
         extras.require("ONNX export", "onnx", "onnxscript", "onnxruntime")
-    if suffix in ("pkl", "onnx", "safetensors") and suffix != file_format:
+    if suffix in (*FORMATS, "safetensors") and suffix != file_format:
         raise UserError(f"--out ends in .{suffix}, but --format is {file_format}")
-    if file_format == "pkl" and (truncation_psi, noise_mode) != (1, "const"):
-        raise UserError("--trunc and --noise-mode have no effect on a pickle, whose user chooses them")
+    if file_format != "onnx" and (truncation_psi, noise_mode) != (1, "const"):
+        raise UserError(
+            "--trunc and --noise-mode have no effect on a pickle or a checkpoint, whose user chooses them"
+        )
     if noise_mode == "random":
         raise UserError("--noise-mode=random cannot be exported, since its pictures cannot be checked")
     networks = open_model(network, ["G_ema"])
@@ -37,13 +42,15 @@ def export(network: str, out: Path, file_format: str | None, truncation_psi: flo
         raise UserError(f"--out would replace the model itself, {out}")
     outputs.claim(out, "export")
     check_style_options(networks.G_ema, truncation_psi, noise_mode)
-    if file_format == "pkl":
-        require(networks.G_ema, "nvidia_layout", "--format=pkl")
-        networks = load_networks(networks.path.absolute())
+    if file_format != "onnx":
+        require(networks.G_ema, "nvidia_layout", f"--format={file_format}")
+        networks = load_networks(networks.path.absolute(), ["G_ema"], optional=["G", "D"])
     files.make_folder(out.parent)
     with outputs.replacing(out, "export") as partial:
         if file_format == "pkl":
             difference = _export_pickle(networks, partial)
+        elif file_format == "pt":
+            difference = _export_checkpoint(networks, partial)
         else:
             difference = _export_onnx(FixedGenerator(networks.G_ema, truncation_psi, noise_mode), partial)
         if not difference <= TOLERANCE:
@@ -54,14 +61,35 @@ def export(network: str, out: Path, file_format: str | None, truncation_psi: flo
 
 
 def _export_pickle(networks: EasyDict, path: Path) -> float:
+    networks.setdefault("G", networks.G_ema)
+    if not isinstance(networks.get("D"), stylegan2.Discriminator):  # NVIDIA's loader insists on one.
+        print("The model has no StyleGAN2 discriminator, so the file gets an untrained one")
+        G = networks.G_ema
+        networks.D = stylegan2.Discriminator(G.c_dim, G.img_resolution, G.img_channels, img_size=G.img_size)
     write_pickle(networks, path)
     copies = load_networks(path)
     for name in NETWORKS:
         torch.testing.assert_close(
             copies[name].state_dict(), networks[name].state_dict(), rtol=0, atol=0, equal_nan=True
         )
-    z, c = _check_inputs(networks.G_ema)
-    return _grey_levels(*(source.G_ema(z, c, noise_mode="const") for source in (copies, networks)))
+    return _difference(copies.G_ema, networks.G_ema)
+
+
+def _export_checkpoint(networks: EasyDict, path: Path) -> float:
+    G = networks.G_ema
+    multiplier, D = rosinality.channel_multiplier(G), networks.get("D")
+    fits = isinstance(D, stylegan2.Discriminator) and not D.c_dim and D.b4.architecture == "resnet"
+    rosinality.write({"G": networks.get("G", G), "G_ema": G} | ({"D": D} if fits else {}), path)
+    print(
+        f"In rosinality's code, it is Generator({G.img_resolution}, {G.w_dim}, {G.mapping.num_layers}, "
+        f"channel_multiplier={multiplier})"
+    )
+    return _difference(load_networks(path, ["G_ema"]).G_ema, G)
+
+
+def _difference(copy: Any, G: Any) -> float:
+    z, c = _check_inputs(G)
+    return _grey_levels(*(each(z, c, noise_mode="const") for each in (copy, G)))
 
 
 def _export_onnx(generator: FixedGenerator, path: Path) -> float:

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from dnnlib import UserError, outputs
 from dnnlib.console import progress_bar
+from dnnlib.sizes import Size, size_of
 from frugan.inference import files
 from frugan.inference.renderer import Renderer, noise_maps, to_pictures
 from metrics.detectors import DETECTORS
@@ -54,7 +55,7 @@ def project_file(
     if G.img_resolution < SMALLEST_SIZE or G.img_channels not in images.MODE_OF_CHANNELS:
         raise UserError(f"projection needs a grey or RGB model of at least {SMALLEST_SIZE} pixels")
     picture = read_target(
-        target, G.img_resolution, G.img_channels, (networks.training_set_kwargs or {}).get("value_range")
+        target, size_of(G), G.img_channels, (networks.training_set_kwargs or {}).get("value_range")
     )
     lpips = DETECTORS["lpips"].load().to(renderer.device)
     files.make_folder(outdir)
@@ -77,19 +78,17 @@ def project_file(
 
 
 def read_target(
-    path: Path, size: int, channels: int, value_range: depth.ValueRange | None = None
+    path: Path, size: Size, channels: int, value_range: depth.ValueRange | None = None
 ) -> np.ndarray:
-    """uint8 [size, size, channels], prepared as training images are."""
+    """uint8 [H, W, C], prepared as training images are."""
     try:
         with path.open("rb") as file:
             if depth.is_deep(image := images.open_image(file)) and value_range in (None, "full"):
                 value_range = depth.range_of_set([depth.levels_of(image)])
-            image = center_crop(
-                images.decode(images.open_image(file), channels, value_range or "full"), (size, size)
-            )
+            image = center_crop(images.decode(images.open_image(file), channels, value_range or "full"), size)
     except Exception as error:  # Pillow's decoders raise many types.
         raise UserError(f"cannot read the target {path}: {explain(error)}") from error
-    return np.array(image).reshape(size, size, channels)
+    return np.array(image).reshape(*size.shape, channels)
 
 
 def project(G: Any, label: Tensor, target: Tensor, distance: Callable[..., Tensor], steps: int) -> Tensor:

@@ -20,15 +20,16 @@ def by_preset() -> dict[str, Family[Any]]:
 
 
 def network_class(kind: str) -> Any:
-    if kind not in (known := _networks()):
+    if kind not in (known := known_networks()):
         raise UserError(f"unknown network type {kind!r:.60}; Frugan has {', '.join(known)}")
     return get_obj_by_name(known[kind])
 
 
 def network_kind(network: object) -> str:
     path = f"{type(network).__module__}.{type(network).__name__}"
-    return next(kind for kind, known in _networks().items() if known == path)
+    return next(kind for kind, known in known_networks().items() if known == path)
 
 
-def _networks() -> dict[str, str]:
+def known_networks() -> dict[str, str]:
+    """The class of each kind."""
     return dict(network for family in FAMILIES.values() for network in (family.G, family.D))

@@ -15,7 +15,7 @@ from torch import nn
 
 from dnnlib import EasyDict, outputs
 from training.models import model_info
-from training.models.pickle_reader import RECONSTRUCT
+from training.models.formats.records import RECONSTRUCT
 from training.models.snapshots import NETWORKS
 from training.networks import stylegan2
 
@@ -67,19 +67,19 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if not isinstance(obj, nn.Module):
             return NotImplemented
-        arguments = {  # NVIDIA's code reaches into the nested ones by attribute.
-            name: EasyDict(value) if isinstance(value, dict) else value
-            for name, value in getattr(obj, "init_kwargs", {}).items()
-        }
+        arguments = dict(getattr(obj, "init_kwargs", {}))
         if isinstance(obj, stylegan2.Generator):
             # Programs that rebuild it with stylegan3's classes would get other defaults for these.
             arguments["synthesis_kwargs"].setdefault("conv_clamp", None)
             arguments["synthesis_kwargs"].setdefault("num_fp16_res", 0)
+        plain = (
+            {"channels_last": False} if isinstance(obj, stylegan2.Block) else {}
+        )  # Scripts `view` the maps.
         record = {
             "type": "class",
             "version": PERSISTENCE_VERSION,
             "module_src": self.source,
             "class_name": type(obj).__name__,
-            "state": vars(obj) | {"_init_args": (), "_init_kwargs": arguments},
+            "state": vars(obj) | plain | {"_init_args": (), "_init_kwargs": arguments},
         }
         return _reconstruct, (record,)

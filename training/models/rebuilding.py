@@ -30,14 +30,20 @@ FAIL_LATE: dict[str, Callable[[Any], bool]] = {
     "activation": lambda value: value in list(activation_funcs),
     "conv_clamp": lambda value: value is None or (isinstance(value, int | float) and 0 <= value < 2**31),
     "c_dim": lambda value: isinstance(value, int),
-    "img_size": lambda sides: len(sides) == 2 and all(isinstance(side, int) and side > 0 for side in sides),
+    "img_size": lambda sides: sides is None or [isinstance(n, int) and n > 0 for n in sides] == [True, True],
 }
 
 
 def rebuild(
-    build: Callable[..., nn.Module], arguments: Mapping[str, Any], tensors: Mapping[str, Tensor]
+    build: Callable[..., nn.Module],
+    arguments: Mapping[str, Any],
+    tensors: Mapping[str, Tensor],
+    derived: tuple[str, ...] = (),
 ) -> nn.Module:
-    """`build(**arguments)` with `tensors` as its state, frozen and in evaluation mode."""
+    """`build(**arguments)` with `tensors` as its state, frozen and in evaluation mode.
+
+    A tensor whose name ends in one of `derived` follows from the arguments, and may be absent.
+    """
     require_small(arguments)
     for name, value in (
         item for part in _parts(arguments) if isinstance(part, dict) for item in part.items()
@@ -54,6 +60,7 @@ def rebuild(
     ):
         network = build(**arguments)
     state = network.state_dict()
+    tensors = {name: x for name, x in state.items() if name.endswith(derived)} | dict(tensors)
     if differing := sorted(tensors.keys() ^ state.keys()):
         raise ValueError(f"{len(differing)} tensors are missing or unknown, such as {differing[0]}")
     network.load_state_dict(tensors)

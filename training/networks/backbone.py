@@ -26,14 +26,14 @@ CHECKPOINT_KEYS = ("state_dict_ema", "model_ema", "state_dict", "model")  # Wher
 class Backbone(nn.Module):
     """Maps images in [-1, 1], of one `size`, to four feature maps, finest first.
 
-    It has no parameters and stays in evaluation mode. Its weights are random until `load` or
-    `load_state_dict` replaces them.
+    It has no parameters and stays in evaluation mode. Without a `state`, that of timm's feature network,
+    its weights are random until `load` or `load_state_dict` replaces them.
     """
 
     input_scale: Tensor
     input_shift: Tensor
 
-    def __init__(self, name: str, size: Size) -> None:
+    def __init__(self, name: str, size: Size, state: dict[str, Tensor] | None = None) -> None:
         super().__init__()
         self.name, self.size = name, size
         config = _config(name)
@@ -41,6 +41,8 @@ class Backbone(nn.Module):
         self.register_buffer("input_scale", 0.5 / std)
         self.register_buffer("input_shift", (0.5 - mean) / std)
         self.network = _feature_network(name)
+        if state is not None:
+            self.network.load_state_dict(state)
         self.shapes = self._freeze(self.network)  # (C, H, W) of each map
         self.eval()
 

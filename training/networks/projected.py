@@ -64,7 +64,7 @@ def stretched(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 class ScaleDiscriminator(nn.Module):
-    """Halves a feature map, whose shorter side is `size`, once for each width after the first, then gives patch logits."""
+    """Halves a map once for each width after the first, then gives patch logits. `size` is its short side."""
 
     def __init__(self, widths: Sequence[int], size: int, c_dim: int) -> None:
         super().__init__()

@@ -174,11 +174,12 @@ class MappingNetwork(nn.Module):
         activation: str = "lrelu",
         lr_multiplier: float = 0.01,
         w_avg_beta: float | None = 0.995,
+        normalize_together: bool = False,  # z and the label, as TensorFlow's StyleGAN2 does.
     ) -> None:
         super().__init__()
         self.z_dim, self.c_dim, self.w_dim = z_dim, c_dim, w_dim
         self.num_ws, self.num_layers, self.w_avg_beta = num_ws, num_layers, w_avg_beta
-        width = z_dim
+        self.normalize_together, width = normalize_together, z_dim
         if c_dim:
             self.embed = FullyConnectedLayer(c_dim, embed_features or w_dim)
             width += embed_features or w_dim
@@ -205,6 +206,7 @@ class MappingNetwork(nn.Module):
             if c is None:
                 raise ValueError(f"this network is conditional and needs labels of {self.c_dim} values")
             codes.append(self.embed(c.float()))
+        codes = [torch.cat(codes, dim=1)] if self.normalize_together else codes
         w = torch.cat([unit_rms(code) for code in codes], dim=1)
         for index in range(self.num_layers):
             w = getattr(self, f"fc{index}")(w)
