@@ -14,6 +14,9 @@ from frugan.inference import options
 @options.outdir
 @click.option("--seeds", type=options.NumberList(), help="Seeds, as in 1,5,10-12. Each gives seedNNNN.png.")
 @click.option(
+    "--count", type=click.IntRange(1, options.MAX_NUMBERS), help="Instead, the first N seeds.", metavar="N"
+)
+@click.option(
     "--projected-w",
     "--projected_w",
     type=UserPath(exists=True, dir_okay=False),
@@ -30,6 +33,7 @@ from frugan.inference import options
     metavar="[COLUMNS]",
     help="Also write grid.png, about square unless the columns are given.",
 )
+@click.option("--show-seeds", is_flag=True, help="Write each seed on its picture in the grid.")
 @click.option(
     "--video",
     is_flag=False,
@@ -41,6 +45,8 @@ from frugan.inference import options
     "--frames", type=click.IntRange(1), help="Video frames from one picture to the next.  [default: 50]"
 )
 @click.option("--fps", type=click.IntRange(1, 120), help="Video frames a second.  [default: 25]")
+@click.option("--no-copies", is_flag=True, help="Replace the seeds that give near copies with later ones.")
+@click.option("--data", metavar="PATH", help="For --no-copies, the training images.  [default: the run's]")
 @click.option("--drs", is_flag=True, help="Replace the seeds that the discriminator rejects with later ones.")
 @options.drs_percentile
 @options.drs_burn_in
@@ -59,6 +65,7 @@ def main(**flags: Any) -> None:
     \b
     python generate.py --network=runs/00000-photos --seeds=0-63 --grid --outdir=out
     python generate.py --network=ffhq256 --seeds=1,5,9 --trunc=0.7 --video=gif --outdir=out
+    python generate.py --network=runs/00001-scans --class=all --count=1000 --no-copies --outdir=set
     """
     from frugan.inference.generation import GenerateOptions, generate
 

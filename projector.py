@@ -26,7 +26,7 @@ from frugan.inference import options
 @options.class_name
 @options.device
 def main(**flags: Any) -> None:
-    """Search a StyleGAN2 model for a picture. Writes target.png, proj.png and projected_w.npz.
+    """Search a model for a picture. Writes target.png, proj.png and projected_w.npz.
 
     \b
     python projector.py --network=ffhq256 --target=me.jpg --outdir=out

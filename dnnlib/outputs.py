@@ -16,7 +16,7 @@ from dnnlib.errors import UserError
 from dnnlib.paths import atomic_path
 
 #: A sample is one generated picture. A sheet is any other picture, such as a grid.
-Kind = Literal["sample", "sheet", "video", "codes", "export", "dataset", "report"]
+Kind = Literal["sample", "sheet", "video", "codes", "export", "dataset", "report", "manifest"]
 
 OPTIONS_FILE = "training_options.json"  # A folder that holds it is a run's.
 SNAPSHOT_PREFIX, STATE_PREFIX, SUFFIX = "network-snapshot-", "training-state-", ".safetensors"

@@ -10,7 +10,7 @@ LACKING: dict[Ability, str] = {
     # It has `mapping`, `synthesis`, `num_ws` and `w_dim`.
     "w_space": "a mapping network and a W space, as StyleGAN2 has",
     # It takes `truncation_psi`.
-    "truncation": "a model that tracked the mean of its W space, as StyleGAN2 does",
+    "truncation": "a model that knows its mean code, and this one did not track it",
     # It heeds `noise_mode`, and has buffers named `noise_const`.
     "noise": "a generator with noise inputs",
     # Its layers are those that NVIDIA's code knows.

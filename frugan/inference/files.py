@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import imageio_ffmpeg
 import numpy as np
@@ -42,12 +43,12 @@ def claim_all(planned: Iterable[tuple[Path, outputs.Kind]], label: str) -> None:
         print(f"Another label's files are kept, under names like {moving[0]}")
 
 
-def save_samples(pictures: Iterable[tuple[Path, np.ndarray]], label: str) -> None:
+def save_samples(pictures: Iterable[tuple[Path, np.ndarray, dict[str, Any]]], label: str) -> None:
     """Encode and write in the background, while the next pictures are computed."""
     pending: deque[Future[None]] = deque()
     with ThreadPoolExecutor(WRITER_THREADS) as pool:
-        for path, picture in pictures:
-            pending.append(pool.submit(save_picture, path, picture, "sample", label))
+        for path, picture, settings in pictures:
+            pending.append(pool.submit(save_picture, path, picture, "sample", label, settings))
             if len(pending) > 8 * WRITER_THREADS:
                 pending.popleft().result()
         for write in pending:

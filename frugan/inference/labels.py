@@ -12,6 +12,8 @@ from dnnlib import EasyDict, UserError, outputs
 class Label(NamedTuple):
     vector: Tensor  # [1, c_dim]
     name: str  # Fit for a file's name.
+    text: str = ""  # As `--class` takes it.
+    index: int | None = None
 
 
 NO_LABEL = Label(torch.zeros(1, 0), "")
@@ -34,12 +36,22 @@ def choose_label(text: str | None, networks: EasyDict) -> Label:
     if text in classes and not networks.get("label_vectors"):
         return _of_class(classes[text], c_dim, names, networks.get("classes_in_use"))
     if not (networks.get("classes_in_use") or names) and (values := _numbers(text, c_dim)):
-        return Label(torch.tensor([values]), outputs.label_of(",".join(map("{:.9g}".format, values))))
+        spelled = ",".join(map("{:.9g}".format, values))
+        return Label(torch.tensor([values]), outputs.label_of(spelled), spelled)
     if networks.get("label_vectors"):
         example = ",".join(["0.5"] * min(c_dim, 4) + ["…"] * (c_dim > 4))
         raise UserError(f"this model's labels are vectors of {c_dim}: give one as in --class={example}")
     problem = "this model is conditional" if text is None else f"there is no class {text!r}"
     raise UserError(f"{problem}: give --class {_choices(c_dim, names, networks.get('classes_in_use'))}")
+
+
+def every_class(networks: EasyDict) -> list[Label]:
+    """Those that some training image had."""
+    c_dim, in_use = networks.G_ema.c_dim, networks.get("classes_in_use")
+    if c_dim == 0 or networks.get("label_vectors"):
+        lack = "its labels are vectors" if c_dim else "it is unconditional"
+        raise UserError(f"--class=all needs a model with classes, and {lack}")
+    return [_of_class(index, c_dim, networks.class_names, in_use) for index in in_use or range(c_dim)]
 
 
 def _of_class(index: int, c_dim: int, names: list[str], in_use: list[int] | None) -> Label:
@@ -48,7 +60,7 @@ def _of_class(index: int, c_dim: int, names: list[str], in_use: list[int] | None
         shown = repr(name) if index < len(names) else index
         raise UserError(f"no training image had class {shown}: give --class {_choices(c_dim, names, in_use)}")
     vector = (torch.arange(c_dim) == index).float()[None]
-    return Label(vector, outputs.label_of(name))
+    return Label(vector, outputs.label_of(name), name if index < len(names) else str(index), index)
 
 
 def _numbers(text: str | None, count: int) -> list[float] | None:

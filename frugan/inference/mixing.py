@@ -50,14 +50,16 @@ def mix_styles(
     planned: list[tuple[Path, outputs.Kind]] = [(outdir / f"{row}-{col}.png", "sample") for row, col in cells]
     files.claim_all([*planned, (outdir / "grid.png", "sheet")], label := renderer.chosen.name)
 
-    def named_pictures() -> Iterator[tuple[Path, np.ndarray]]:
+    settings = renderer.settings | {"styles": sorted(chosen)}
+
+    def named_pictures() -> Iterator[tuple[Path, np.ndarray, dict[str, Any]]]:
         pictures = renderer.pictures(mixed, len(cells), "Mixing")
         for (row, col), picture in zip(cells, pictures, strict=True):
             for y, x in cells[row, col]:
                 grid[y, :, x] = picture
-            yield outdir / f"{row}-{col}.png", picture
+            yield outdir / f"{row}-{col}.png", picture, settings | {"row_seed": row, "column_seed": col}
 
     files.make_folder(outdir)
     files.save_samples(named_pictures(), label)
-    save_grid(outdir / "grid.png", grid, label)
+    save_grid(outdir / "grid.png", grid, label, settings)
     print(f"Wrote {len(cells):,} pictures and grid.png to {outdir}")

@@ -1,8 +1,7 @@
-"""Projection into W, as in Appendix D of Karras et al. (CVPR 2020), and what `projector.py` does with it."""
+"""Projection, as in Appendix D of Karras et al. (CVPR 2020), and what `projector.py` does with it."""
 
 import copy
 import math
-import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,11 @@ from torch import Tensor
 from dnnlib import UserError, outputs
 from dnnlib.console import progress_bar
 from dnnlib.sizes import Size, size_of
-from frugan.inference import files
+from frugan.inference import files, saved_codes
 from frugan.inference.renderer import Renderer, noise_maps, to_pictures
 from metrics.detectors import DETECTORS
 from metrics.perceptual_path_length import LARGEST_SIZE, SMALLEST_SIZE
-from torch_utils.abilities import require
+from torch_utils.abilities import can
 from torch_utils.pictures import save_picture
 from training.data import depth, images
 from training.data.faults import explain
@@ -27,6 +26,7 @@ from training.data.transforms import center_crop
 from training.models.opening import open_model
 
 W_SAMPLES, W_SEED = 10_000, 123
+Z_STARTS = 64
 LEARNING_RATE = 0.1
 WARM_UP, COOL_DOWN = 0.05, 0.25  # Shares of the search.
 JITTER, JITTER_END = 0.05, 0.75  # In units of W's spread; it fades out over this share of the search.
@@ -49,7 +49,6 @@ def project_file(
         if save_video or kind != "video":
             outputs.claim(outdir / name, kind)
     networks = open_model(network, ["G_ema"])
-    require(networks.G_ema, "w_space", "projection")
     renderer = Renderer(networks, **rendering)
     G = renderer.G
     if G.img_resolution < SMALLEST_SIZE or G.img_channels not in images.MODE_OF_CHANNELS:
@@ -63,16 +62,13 @@ def project_file(
     torch.manual_seed(seed)
     wanted = torch.from_numpy(picture).to(renderer.device).permute(2, 0, 1)[None] / 127.5 - 1
     history = project(G, renderer.label, wanted, lpips, num_steps)
-    ws = history[:, None].expand(-1, G.num_ws, -1)
+    codes = history[:, None].expand(-1, G.num_ws, -1) if can(G, "w_space") else history
 
-    save_picture(outdir / "proj.png", to_pictures(renderer.images(ws[-1:]))[0])
+    save_picture(outdir / "proj.png", to_pictures(renderer.images(codes[-1:]))[0])
     save_picture(outdir / "target.png", picture)
-    with outputs.replacing(outdir / "projected_w.npz", "codes") as partial, partial.open("w+b") as file:
-        np.savez(file, w=ws[-1:].cpu().numpy())
-        with zipfile.ZipFile(file, "a") as archive:
-            archive.comment = bytes(outputs.Mark("codes"))
+    saved_codes.write(outdir / "projected_w.npz", G, codes[-1:], renderer.label)
     if save_video:
-        frames = (np.hstack([picture, step]) for step in renderer.pictures(ws, num_steps, "Video"))
+        frames = (np.hstack([picture, step]) for step in renderer.pictures(codes, num_steps, "Video"))
         files.save_video(outdir / "proj.mp4", frames, VIDEO_FPS)
     print(f"Wrote proj.png, target.png, projected_w.npz{', proj.mp4' * save_video} to {outdir}")
 
@@ -92,25 +88,36 @@ def read_target(
 
 
 def project(G: Any, label: Tensor, target: Tensor, distance: Callable[..., Tensor], steps: int) -> Tensor:
-    """w after each step, [steps, w_dim]. `target` is [1, C, H, W] in [-1, 1].
+    """w after each step, or z where there is no W. `target` is [1, C, H, W] in [-1, 1].
 
-    The noise maps are searched too, so that w need not explain fine grain, and are then discarded.
+    StyleGAN2's noise maps are searched too, so that w need not explain fine grain, and are then discarded.
     """
     G = copy.deepcopy(G)
-    w, spread = w_statistics(G, label)
-    noises = noise_maps(G)
+    shrink = max(G.img_resolution // LARGEST_SIZE, 1)
+    target = F.avg_pool2d(target, shrink)
+
+    def mismatch_of(code: Tensor) -> Tensor:
+        if can(G, "w_space"):
+            image = G.synthesis(code.expand(1, G.num_ws, -1), noise_mode="const")
+        else:
+            image = G(code[None], label, noise_mode="const")
+        return distance(F.avg_pool2d(image, shrink), target).sum()
+
+    if can(G, "w_space"):
+        (w, spread), noises = w_statistics(G, label), noise_maps(G)
+    else:  # Z has no centre to start from: only a latent's direction counts.
+        w = min(
+            torch.randn(Z_STARTS, G.z_dim, device=target.device), key=lambda z: mismatch_of(z).item()
+        ).clone()
+        spread, noises = math.sqrt(G.z_dim), []
     for noise in noises:
         noise.normal_().requires_grad_()
     optimizer = torch.optim.Adam([w.requires_grad_(), *noises])
-    shrink = max(G.img_resolution // LARGEST_SIZE, 1)
-    target = F.avg_pool2d(target, shrink)
     history = w.new_empty(steps, len(w))
     with progress_bar("Projecting", steps, "step") as bar:
         for step in range(steps):
             optimizer.param_groups[0]["lr"], jitter = schedule(step / steps)
-            ws = (w + torch.randn_like(w) * (spread * jitter)).expand(1, G.num_ws, -1)
-            image = G.synthesis(ws, noise_mode="const")
-            mismatch = distance(F.avg_pool2d(image, shrink), target).sum()
+            mismatch = mismatch_of(w + torch.randn_like(w) * (spread * jitter))
             optimizer.zero_grad()
             (mismatch + NOISE_PENALTY * sum(map(autocorrelation, noises))).backward()
             optimizer.step()
@@ -142,6 +149,6 @@ def schedule(progress: float) -> tuple[float, float]:
 def autocorrelation(noise: Tensor) -> Tensor:
     """Squared correlation between neighbours, summed over scales down to 8×8: near 0 for white noise."""
     pyramid = [noise[None]]
-    while pyramid[-1].shape[1] > 8:
+    while min(pyramid[-1].shape[1:]) > 8:
         pyramid.append(F.avg_pool2d(pyramid[-1], 2))
     return torch.stack([(x * x.roll(1, axis)).mean() for x in pyramid for axis in (1, 2)]).square().sum()

@@ -11,7 +11,7 @@ from torch import Tensor
 from dnnlib import EasyDict, UserError
 from dnnlib.console import progress_bar
 from dnnlib.sizes import size_of
-from frugan.inference.labels import NO_LABEL, choose_label
+from frugan.inference.labels import NO_LABEL, Label, choose_label
 from torch_utils.abilities import can, require
 from torch_utils.launch import pick_device
 from torch_utils.pictures import quantise
@@ -80,17 +80,27 @@ class Renderer:
             raise UserError(f"this model draws {G.img_channels} channels, and a picture has 1, 3 or 4")
         self.truncation_psi, self.noise_mode = truncation_psi, noise_mode
         self.device = pick_device(device)
-        self.chosen = choose_label(class_name, networks) if labelled else NO_LABEL
-        self.label = self.chosen.vector.to(self.device)
+        self.use_label(choose_label(class_name, networks) if labelled else NO_LABEL)
+        self._origin = {"network": networks.path.name, "kimg": networks.kimg}
         self.G = G.to(self.device)
         if precision == "auto":
             precision = best_precision(self.device, G)
         elif self.device.type == "cuda":
             torch.backends.cudnn.allow_tf32 = False  # On by default, and no more exact than float16.
         set_precision(G, precision)
+        self.precision = precision
         self.synthesis: Any = G.synthesis if can(G, "w_space") else None
         fitting = BATCH_PIXELS[self.device.type] // size_of(G).pixels
         self.batch = batch or min(max(fitting, 1), MAX_DEFAULT_BATCH)
+
+    def use_label(self, label: Label) -> None:
+        self.chosen, self.label = label, label.vector.to(self.device)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All but the seed that a picture depends on. It names no folder, since people share pictures."""
+        drawing = {"trunc": self.truncation_psi, "noise_mode": self.noise_mode, "precision": self.precision}
+        return self._origin | drawing | ({"class": self.chosen.text} if self.chosen.text else {})
 
     def labels(self, count: int) -> Tensor:
         return self.label.expand(count, -1)

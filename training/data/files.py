@@ -1,4 +1,4 @@
-"""A folder and a zip behind one interface: names, and bytes by name. Both can be read from threads."""
+"""A folder, a zip and a video behind one interface: names, and bytes by name. All can be read from threads."""
 
 import heapq
 import os
@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import IO, Any
 
 from dnnlib import UserError
+from dnnlib.addresses import is_url
 from dnnlib.paths import user_path
+from training.data import video
 
 MAX_FILE_BYTES = 512 << 20
-# HEIC is listed although Pillow cannot read it: such photos must be reported, not taken for stray files.
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".png", ".apng", ".webp", ".tif", ".tiff", ".bmp", ".gif"),
-    *(".avif", ".jp2", ".tga", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif"),
+    *(".avif", ".jp2", ".tga", ".pbm", ".pgm", ".ppm", ".pnm", ".heic", ".heif", ".hif"),
 )
 SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "@eadir", "lost+found", "$recycle.bin"}
 ZIP_ENCRYPTED_FLAG = 1 << 0
@@ -82,8 +83,8 @@ class Folder(Files):
 
 
 class Zip(Files):
-    def __init__(self, path: Path) -> None:
-        self._archive = zipfile.ZipFile(path)
+    def __init__(self, path: Path, archive: Path | None = None) -> None:
+        self._archive = zipfile.ZipFile(archive or path)
         members = {_member_name(member): member for member in self._archive.infolist()}
         self._members = {
             name: member
@@ -95,7 +96,7 @@ class Zip(Files):
         super().__init__(path, list(self._members), folders)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Zip, (self.path,)
+        return type(self), (self.path,)
 
     def open(self, name: str) -> IO[bytes]:
         member = self._members[name]
@@ -116,16 +117,25 @@ class Zip(Files):
         return self._members[name].CRC
 
 
+class Video(Zip):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, video.frames_of(path))
+
+    def describe_left_out(self) -> list[str]:
+        return [f"These are at most {video.MAX_RATE} frames a second, without near duplicates"]
+
+
 def open_files(path: str | Path, every_path: bool = False) -> Files:
-    """List a folder or a zip, which must hold at least one image.
+    """List a folder, a zip or a video, which must hold at least one image.
 
     `every_path` lists an image once for each path that leads to it.
     """
     if not str(path):
         raise UserError("the data path is empty; give a folder or a zip of images")
-    path = user_path(path).absolute()
+    path = local_data(path)
     try:
-        files = Folder(path, every_path) if path.is_dir() else Zip(path)
+        in_one_file = Video if path.suffix.lower() in video.SUFFIXES else Zip
+        files = Folder(path, every_path) if path.is_dir() else in_one_file(path)
     except FileNotFoundError:
         raise UserError(f"{path} does not exist") from None
     except OSError as error:
@@ -133,11 +143,20 @@ def open_files(path: str | Path, every_path: bool = False) -> Files:
     except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError) as error:
         if path.suffix.lower() == ".zip":
             raise UserError(f"{path} is not a whole zip; it may be cut short or damaged ({error})") from error
-        raise UserError(f"{path} is neither a folder nor a zip") from error
+        raise UserError(f"{path} is neither a folder nor a zip, nor a video") from error
     if not files.image_names:
         others = f", only other files such as {printable(files.other_names[0])}" if files.other_names else ""
         raise UserError(f"{path} holds no images{others}")
     return files
+
+
+def local_data(source: str | Path) -> Path:
+    """An address stands for its download."""
+    if is_url(str(source)):
+        from dnnlib import download  # Slow to import.
+
+        return download.fetch(str(source))
+    return user_path(source).absolute()
 
 
 def printable(name: str) -> str:

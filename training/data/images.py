@@ -7,13 +7,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import IO
 
+import pillow_heif
 from PIL import ExifTags, Image
 
 from training.data import colour, depth
 
 MAX_PIXELS = 128_000_000
 # Pillow's other plugins stay unused: one of them hands the file to Ghostscript.
-FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "JPEG2000", "TGA")
+FORMATS = ("PNG", "JPEG", "BMP", "GIF", "PPM", "WEBP", "TIFF", "AVIF", "HEIF", "JPEG2000", "TGA")
 MODE_OF_CHANNELS = {1: "L", 3: "RGB"}
 BACKGROUND = "white"
 DEEP = "scaled to 8 bits"
@@ -27,6 +28,8 @@ TURN_OF_ORIENTATION = {
     8: Image.Transpose.ROTATE_90,
 }
 QUARTER_TURNS = [TURN_OF_ORIENTATION[orientation] for orientation in (5, 6, 7, 8)]
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 # MAX_PIXELS takes the place of the first warning. The second is about metadata that we do not use.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)

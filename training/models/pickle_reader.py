@@ -1,4 +1,4 @@
-"""Open other programs' model files. Frugan builds its own networks, and fills them with the file's tensors."""
+"""Open other programs' model files. Frugan builds its own networks, and fills in the file's tensors."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -77,7 +77,7 @@ def _blueprint(content: dict[Any, Any], name: str, size: int) -> Blueprint:
         if (rosinality.D_SIGN if is_D else rosinality.G_SIGN) not in tensors:
             raise Refused(
                 f"holds the bare weights of a {name} that is not rosinality's StyleGAN2, such as "
-                f"{next(iter(part), '')!r:.60}; load them with the code that trained them, and pickle the network"
+                f"{next(iter(part), '')!r:.60}; load them in their own code, and pickle the network"
             )
         mean = records.tensors_in(content).get("latent_avg")
         return rosinality.discriminator(tensors) if is_D else rosinality.generator(tensors, mean)
@@ -87,8 +87,8 @@ def _blueprint(content: dict[Any, Any], name: str, size: int) -> Blueprint:
     if _is_tensorflow(part):
         return (tensorflow.discriminator if is_D else tensorflow.generator)(part, size)
     if origin == (projected_gan.D_ORIGIN if is_D else projected_gan.G_ORIGIN):
-        G = content.get("G_ema")
-        return projected_gan.discriminator(part, G, size) if is_D else projected_gan.generator(part, size)  # type: ignore[arg-type]
+        G = content["G_ema"]
+        return projected_gan.discriminator(part, G, size) if is_D else projected_gan.generator(part, size)
     for kind, class_name in known_networks().items():  # Opened by a script, and pickled again.
         if origin == class_name and kind.endswith("Discriminator") == is_D:
             return Blueprint(kind, part.state.get("_arguments") or part.state["init_kwargs"], part.tensors())

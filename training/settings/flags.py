@@ -34,7 +34,9 @@ PLACE = [
 ]
 
 _EXPERIMENT = [
-    option("--data", str, "Folder or zip of images [default: the built-in demo]", "PATH"),
+    option(
+        "--data", str, "Folder, zip or address of images, or a video [default: the built-in demo]", "PATH"
+    ),
     option(
         "--resolution",
         Resolution(),

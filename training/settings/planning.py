@@ -16,6 +16,7 @@ from dnnlib.program import spelling
 from dnnlib.sizes import size_in
 from training.data import demo, holdout
 from training.data.depth import NO_DEEP_IMAGES
+from training.data.files import local_data
 from training.dataset import ImageFolderDataset
 from training.families.family import DataFacts, Machine, Source
 from training.settings import continuing, defaults, options
@@ -75,6 +76,8 @@ def _plain(name: str, value: Any) -> Any:
     """As it will come back from JSON, and valid from any working directory."""
     if value == "" and isinstance(value, str):
         raise UserError(f"{spelling(name)} is empty")
+    if name in ("data", "metrics_data"):
+        return str(local_data(value))
     if name in PATH_FLAGS or (name == "resume" and not is_url(value) and user_path(value).exists()):
         return str(user_path(value).absolute())
     if name == "aug" and not value:

@@ -24,7 +24,7 @@ def generator(module: Record, file_size: int) -> Blueprint:
     resolution, labelled = module.state["img_resolution"], "embed.weight" in theirs
     if resolution not in fastgan.RESOLUTIONS:
         raise ValueError("its resolution is no power of two from 32 to 1024")
-    lite = not any(key in theirs for key in ("feat_8.2.weight", "feat_8.noise.weight"))
+    lite = not any(key in theirs for key in ("feat_8.6.weight", "feat_8.noise.weight"))
     # A transposed convolution's weight has its inputs first.
     stem = theirs | {"init.init.0.weight_orig": theirs["init.init.0.weight_orig"].transpose(0, 1)}
     tensors = _spectral(stem, "init.init.0", "stem.conv") | _norm(theirs, "init.init.1", "stem.norm")
@@ -73,7 +73,7 @@ def discriminator(module: Record, G: Record, file_size: int) -> Blueprint:
 
 
 def _block(theirs: Tensors, size: int, lite: bool, labelled: bool) -> Tensors:
-    source, block, tensors = f"feat_{size}", f"blocks.{size}", {}
+    source, block, tensors = f"feat_{size}", f"blocks.{size}", Tensors()
     if labelled:
         stages = [("conv", "bn")] if lite else [("conv1", "bn1"), ("conv2", "bn2")]
     else:
@@ -98,7 +98,7 @@ def _block(theirs: Tensors, size: int, lite: bool, labelled: bool) -> Tensors:
 
 
 def _scale(theirs: Tensors, level: int, c_dim: int) -> Tensors:
-    source, scale, tensors = f"discriminator.mini_discs.{level}", f"scales.{level}", {}
+    source, scale, tensors = f"discriminator.mini_discs.{level}", f"scales.{level}", Tensors()
     for index in range(depth := SCALES - level):
         layer, block = f"{source}.main.{index}.main", f"{scale}.blocks.{index}"
         tensors |= _spectral(theirs, f"{layer}.0", f"{block}.0") | _norm(theirs, f"{layer}.1", f"{block}.1")

@@ -24,7 +24,7 @@ RATE, LAZY_INTERVALS = 0.002, {"g": 4, "d": 16}
 def generator(theirs: Mapping[str, Tensor], mean: Tensor | None) -> Blueprint:
     levels = _count(theirs, "to_rgbs.{}.bias", MOST_LEVELS) + 1
     layers = _count(theirs, "style.{}.bias", 100, first=1)
-    names, tensors = _generator_names(levels, layers), {}
+    names, tensors = _generator_names(levels, layers), dict[str, Tensor]()
     for ours, name in names.items():
         if name.startswith("noises.") and name not in theirs:  # The earliest checkpoints have none.
             side = int(ours.split(".")[1].removeprefix("b"))

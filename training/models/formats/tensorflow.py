@@ -31,8 +31,8 @@ def generator(network: Record, file_size: int) -> Blueprint:
     variables, settings = _variables(network, file_size), _settings(network)
     if not any(name.endswith("/Conv/mod_weight") for name in variables) or "synthesis/lod" in variables:
         raise Refused(
-            "is a TensorFlow pickle of a progressively grown model (ProGAN, StyleGAN, or StyleGAN2's configs A "
-            "to D), which Frugan cannot run; use the code that trained it"
+            "is a TensorFlow pickle of a progressively grown model (ProGAN, StyleGAN, or StyleGAN2's "
+            "configs A to D), which Frugan cannot run; use the code that trained it"
         )
     if not settings.get("normalize_latents", True):
         raise ValueError("its latents are not normalised")
@@ -59,6 +59,9 @@ def generator(network: Record, file_size: int) -> Blueprint:
     mapping, embedding = _mapping(tensors, settings, 0.01), tensors.get("mapping.embed.weight")
     embedded, c_dim = (0, 0) if embedding is None else embedding.shape
     if embedding is not None and "mapping/LabelConcat/weight" in variables:  # Before StyleGAN2-ADA.
+        # Only its source shows that DiffAugment's fork gives the embedding the mapping's learning rate.
+        if "tf.one_hot(labels_in" in network.state["components"]["mapping"].state["build_module_src"]:
+            embedding = embedding * mapping["lr_multiplier"]
         tensors |= {
             "mapping.embed.weight": embedding * c_dim**0.5,
             "mapping.embed.bias": torch.zeros(embedded),
