@@ -18,7 +18,7 @@ def folder_names(labels: Sequence[Label]) -> list[str]:
     names: dict[str, str] = {}
     for label in labels:
         name = label.text if PLAIN_NAME.fullmatch(label.text) else f"class-{label.name}"
-        name = name if name.casefold() not in names else f"{name}-{label.index}"
+        name = name if name.casefold() not in names else f"{name}-{label.class_index}"
         names[name.casefold()] = name
     return list(names.values())
 
@@ -36,7 +36,7 @@ def write_manifest(outdir: Path, pictures: Mapping[Path, tuple[Label, int]]) -> 
             row = {
                 "file_name": path.relative_to(outdir).as_posix(),
                 "label": label.text,
-                "class_index": label.index,
+                "class_index": label.class_index,
                 "seed": seed,
                 "origin": str(outputs.Mark("manifest")),
             }

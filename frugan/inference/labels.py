@@ -13,7 +13,7 @@ class Label(NamedTuple):
     vector: Tensor  # [1, c_dim]
     name: str  # Fit for a file's name.
     text: str = ""  # As `--class` takes it.
-    index: int | None = None
+    class_index: int | None = None
 
 
 NO_LABEL = Label(torch.zeros(1, 0), "")

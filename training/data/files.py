@@ -1,4 +1,4 @@
-"""A folder, a zip and a video behind one interface: names, and bytes by name. All can be read from threads."""
+"""A folder, a zip and a video behind one interface: names, and bytes by name. Threads may share one."""
 
 import heapq
 import os
