@@ -110,7 +110,7 @@ def test_a_reference_is_converted_only_on_request(tmp_path):
     for data, cause in [
         ("large", "64x64 with 3"),
         ("grey", "32x32 with 1 channel,"),
-        ("odd", "power of two"),
+        ("odd", "multiples of 16"),
     ]:
         flags = f"--network=run --data={data} --num-gen=4"
         message = refusal("calc_metrics", *flags.split())

@@ -10,7 +10,7 @@ from benchmarks.synthetic import random_batch
 from dani.pipe import DANIPipe
 from qaddrs.rejection import Rejection
 from tests.builders import PROJECTED, QUICK, phase_named, trainer_for
-from torch_utils.precision import set_precision
+from torch_utils.precision import best_precision, set_precision
 from training.augment.gauss import GaussianNoise
 from training.step import acceleration, checks
 
@@ -85,7 +85,9 @@ def test_a_missing_method_is_caught(family, precision, method):
 
 
 def test_missing_fixed_noise_is_caught():
-    trainer = started("bf16", **FAMILIES["quick"], aug=["gauss"])
+    trainer = started(
+        best_precision(torch.device("cpu"), torch.nn.Module()), **FAMILIES["quick"], aug=["gauss"]
+    )
     with patch.object(trainer.loss.bank, "patch_errors", lambda maps, c: maps[0].float().mean()):
         assert "sigma has no effect" in verdict(trainer, "GDmain", absent(GaussianNoise))
 

@@ -170,8 +170,8 @@ def test_channels_follow_the_data_unless_forced(tmp_path):
         ([(24, 24)] * 2, 16, 24),
         ([(5, 5), (40, 70), (33, 90)], 32, None),
         ([(17, 17), (20, 20), (300, 300)], 16, None),
-        ([(2, 3)], 4, None),
-        ([(2100, 2048)], 1024, None),
+        ([(2, 3)], 4, "2x3"),
+        ([(2100, 2048)], 1024, "2100x2048"),
         ([(2048, 2048)], 2048, 2048),
     ],
 )
@@ -331,7 +331,7 @@ def test_bad_input_gets_one_clear_line(tmp_path):
         (tmp_path / "dead", {}, "none of the images"),
         (tmp_path / "nan", {}, "values are not finite"),
         (good, {"max_size": 4}, "--subset=4 must be from 1 to 3"),
-        (good, {"resolution": 24}, "--resolution=24 is not a power of two"),
+        (good, {"resolution": 24}, "--resolution=24 does not work"),
         (good, {"use_labels": True}, "has no labels"),
     ]:
         with pytest.raises(UserError, match=re.escape(message)) as caught:

@@ -152,13 +152,13 @@ def test_member_paths_never_lead_outside_the_destination(tmp_path):
     ("extra", "flags", "message"),
     [
         ({"z.png": noise(0, 16)}, [], "z.png would be 16x16, but 000.png is 8x8"),
-        ({"z.png": noise(0, 8, 9)}, [], "z.png would be 9x8, not a square"),
+        ({"z.png": noise(0, 8, 9)}, [], "z.png would be 9x8, but sides are multiples of 16"),
         ({f"z{n}.png": b"?" for n in range(4)}, [], "4 of the 9 images"),
         ({"dataset.json": '{"labels": [["000.png", 0],]}'}, [], "line 1, column 27: a trailing comma"),
         ({"dataset.json": '{"labels": [["000.png", 0]]}'}, [], "no label for 001.png"),
-        ({}, ["--transform=center-crop"], "needs --width and --height"),
-        ({}, ["--width=24", "--height=24"], "--width=24 is not a power of two"),
-        ({}, ["--width=16", "--height=8"], "must be equal"),
+        ({}, ["--transform=center-crop"], "needs --resolution"),
+        ({}, ["--width=24", "--height=24"], "24x24 does not work, but 16 or 32 does"),
+        ({}, ["--resolution=16x8"], "16x8 does not work"),
         ({}, ["--transform=center-crop-wide", "--width=16", "--height=8"], "too small for 16x8"),
     ],
 )

@@ -73,8 +73,9 @@ def test_hub_files_follow_the_hubs_variables(tmp_path):
     with serving(BODY, busy=1, headers=[("ETag", "1" * 40), ("X-Repo-Commit", "2" * 40)]) as (url, requests):
         mirror = {"HF_ENDPOINT": url.removesuffix("/model.pkl")}
         assert "HF_HUB_OFFLINE is set" in fetch(**mirror, HF_HUB_OFFLINE="1").stderr and not requests
-        fetched = fetch(**mirror).stdout
-        assert str(tmp_path / "cache") in fetched and requests[-1] == "/owner/model/resolve/main/weights"
+        fetched = (done := fetch(**mirror)).stdout
+        assert str(tmp_path / "cache") in fetched, done.stderr
+        assert requests[-1] == "/owner/model/resolve/main/weights"
         assert fetch(**mirror, HF_HUB_OFFLINE="1").stdout == fetched
 
 

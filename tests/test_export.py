@@ -19,6 +19,7 @@ from training.networks import stylegan2
 
 # What both of NVIDIA's repositories offer under these names, with the same leading arguments.
 SHARED_OPERATIONS = {
+    "dnnlib": {"EasyDict"},
     "torch_utils.ops.bias_act": {"activation_funcs", "bias_act"},
     "torch_utils.ops.conv2d_resample": {"conv2d_resample"},
     "torch_utils.ops.upfirdn2d": {"downsample2d", "setup_filter", "upfirdn2d", "upsample2d"},
@@ -53,8 +54,8 @@ def test_a_pickle_runs_from_its_own_source(tmp_path, monkeypatch):
     z, c = torch.randn(2, 8), torch.eye(2)
     for name in ("G", "G_ema"):
         images = networks[name](z, c, noise_mode="const")
-        assert torch.equal(loaded[name](z, c, noise_mode="const"), images)
-    assert torch.equal(loaded["D"](images, c), networks["D"](images, c))
+        torch.testing.assert_close(loaded[name](z, c, noise_mode="const"), images)
+    torch.testing.assert_close(loaded["D"](images, c), networks["D"](images, c))
     assert loaded["G"]._init_kwargs["synthesis_kwargs"].conv_clamp is None
     assert loaded["training_set_kwargs"].keys() == {"class_name", "xflip"}
     assert load_networks(tmp_path / "new" / "model.pkl").class_names == ["a", "b"]

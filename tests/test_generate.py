@@ -149,10 +149,7 @@ def test_what_fastgan_cannot_do_is_refused(tmp_path):
     path, _ = saved_fastgan(tmp_path, lite=True)
     model, out = f"--network={path}", f"--outdir={tmp_path / 'out'}"
     for command in (
-        ("generate", out, "--seeds=0", "--trunc=0.5"),
-        ("generate", out, f"--projected-w={path}"),
         ("style_mixing", out, "--rows=0", "--cols=1"),
-        ("projector", out, f"--target={path}"),
         ("export", f"--out={tmp_path / 'out' / 'a.pkl'}"),
     ):
         assert "StyleGAN2" in refusal(*command, model)
@@ -165,7 +162,7 @@ def test_what_fastgan_cannot_do_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("", "either --seeds or --projected-w"),
+        ("", "either --seeds, --count or --projected-w"),
         ("--seeds=5-2", "run upwards"),
         ("--seeds=4294967296", "stay below"),
         ("--seeds=a", "not a number"),

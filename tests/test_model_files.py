@@ -121,7 +121,7 @@ def test_a_pickle_cannot_run_code(tmp_path):
         (b"<!DOCTYPE html><html>Sign in</html>", "HTML page"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (b"PK\x03\x04" + bytes(30), "zip archive"),
-        (b"\x80\x03cdnnlib.tflib.network\nNetwork\n)\x81.", "TensorFlow pickle"),
+        (b"\x89HDF\r\n", "Keras"),
         (pickle.dumps([1, 2]), "pickle of a list"),
         (pickle.dumps({"weights": np.ones(3)}), "no G_ema"),
         (b"some notes", "other format"),

@@ -1,6 +1,7 @@
 """Model files of other programs, against the numbers that those programs computed."""
 
 import argparse
+import copy
 import pickle
 import tarfile
 
@@ -94,7 +95,7 @@ def test_scripts_can_drive_the_layers(tmp_path):
 
 def test_rosinalitys_checkpoint_in_both_directions(tmp_path):
     G, D = stylegan2.Generator(8, 0, 8, 8, 3, {"num_layers": 2}), stylegan2.Discriminator(0, 8, 3)
-    save_snapshot(tmp_path / "model.safetensors", {"G": G, "D": D, "G_ema": G}, {})
+    save_snapshot(tmp_path / "model.safetensors", {"G": copy.deepcopy(G), "D": D, "G_ema": G}, {})
     for _ in range(2):  # The second replaces the first.
         invoke("export", f"--network={tmp_path / 'model.safetensors'}", f"--out={tmp_path / 'model.pt'}")
     theirs = torch.load(tmp_path / "model.pt", weights_only=True)

@@ -26,7 +26,7 @@ def resolved(tmp_path_factory):
     picture = next(write_images(root / "one", random_images(1, 8)).iterdir()).read_bytes()
     sizes = {}
     for dataset in (dataset for table in TABLES.values() for dataset in table.datasets):
-        sizes[dataset.file] = max(sizes.get(dataset.file, 20), dataset.subset or 0)
+        sizes[dataset.file] = max(sizes.get(dataset.file, 60), dataset.subset or 0)
     for name, size in sizes.items():
         with zipfile.ZipFile(root / f"{name}.zip", "w") as archive:
             for index in range(size):

@@ -15,6 +15,7 @@ import torch
 
 from tests.helpers import command, invoke, refusal
 from tests.metrics_helpers import random_images, use_small_detectors, write_images
+from tests.model_helpers import read_picture
 from tests.train_helpers import (
     BACKBONES,
     TINY,
@@ -38,7 +39,7 @@ from training.step.trainer import Trainer
 
 def pictures(run, out):
     invoke("generate", f"--network={run}", "--seeds=0-2", f"--outdir={out}")
-    return [path.read_bytes() for path in sorted(out.iterdir())]
+    return [read_picture(path).tobytes() for path in sorted(out.iterdir())]
 
 
 def snapshots(run):

@@ -74,7 +74,7 @@ def test_quick_takes_the_photos_shape(tmp_path, monkeypatch, whole, orientation,
 @pytest.mark.parametrize("resolution", ["80x144", 48])
 def test_every_phase_learns_where_the_grid_does_not_fit_evenly(family, resolution):
     flags = {"resolution": resolution, "aug": ["ada", "diffaug", "dani"], "reject": "qaddrs", "label_dim": 2}
-    trainer = trainer_for(**family | flags | {"batch": 2})
+    trainer = trainer_for(**family | flags)
     set_p(trainer, 0.7)
     G = trainer.G_ema
     assert G(torch.randn(1, G.z_dim), torch.eye(2)[:1]).shape[2:] == Size.of(resolution).shape

@@ -114,7 +114,7 @@ def test_it_trains_resumes_generates_exports_and_fine_tunes(tmp_path):
     snapshot = sorted(tmp_path.glob("whole/network-*"))[-1]
     assert "Fine-tuning" in invoke("train", "--cfg=toy", f"--resume={snapshot}", "--kimg=0.004").stdout
     assert "fine-tune it with --cfg=toy" in refusal("train", "--cfg=auto", f"--resume={snapshot}")
-    assert "W space" in refusal("generate", "--network=whole", "--seeds=0", "--trunc=0.5", "--outdir=out")
+    assert "mean code" in refusal("generate", "--network=whole", "--seeds=0", "--trunc=0.5", "--outdir=out")
 
 
 def test_its_schedule_acts(monkeypatch):

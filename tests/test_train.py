@@ -131,7 +131,7 @@ def test_each_backbone_trains_saves_and_generates(backbone, flags, photos, tmp_p
         (["--fp32=1", "--precision=bf16"], "conflicts"),
         (["--kimg=nan"], "not a finite number"),
         (["--kimg=0"], "--kimg"),
-        (["--resolution=48"], "--resolution=48"),
+        (["--resolution=40"], "--resolution=40"),
         (["--cbase=16"], "leaves no channel"),
         (["--cond=1"], "label"),
         (["--freezed=99"], "has 10 layers"),

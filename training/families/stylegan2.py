@@ -39,9 +39,7 @@ PAPER256 = StyleGAN2Preset(
     batch=64, batch_gpu=8, deviation_group=8, cbase=16384, lr=0.0025, gamma=1, ema_kimg=20
 )
 PRESETS = {
-    "auto": StyleGAN2Preset(
-        mapping_layers=2, always_ramps=True, learns_in_bf16=True
-    ),  # Completed by `preset`.
+    "auto": StyleGAN2Preset(mapping_layers=2, always_ramps=True),  # Completed by `preset`.
     "stylegan2": StyleGAN2Preset(batch_gpu=4),
     "paper256": PAPER256,
     "paper512": replace(PAPER256, cbase=32768, gamma=0.5),
@@ -79,7 +77,6 @@ PRESETS = {
         aug=(),
         target=0.3,
         ada_kimg=20,
-        learns_in_bf16=True,
     ),
 }
 

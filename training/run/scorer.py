@@ -39,7 +39,7 @@ class Scorer:
         scale = training_set.value_range if training_set.has_deep_images else None
         reference = ImageFolderDataset(path, side, labelled, num_channels=channels, value_range=scale)
         sizes = (reference.native_resolution, training_set.native_resolution)
-        if execution.metrics_data and sizes[0] not in (None, side, sizes[1]):
+        if execution.metrics_data and isinstance(sizes[0], int) and sizes[0] not in (side, sizes[1]):
             raise UserError(
                 f"--metrics-data has images of {sizes[0]} px, and this run makes {side} px; resizing "
                 "changes a score, so prepare the reference as the training set, with dataset_tool.py"
