@@ -65,7 +65,8 @@ def test_a_busy_server_is_asked_again():
 def test_hub_files_follow_the_hubs_variables(tmp_path):
     def fetch(**variables):
         script = f"from dnnlib.download import *; print(fetch(hub_url('owner/model', 'weights'), {DIGEST!r}))"
-        env = os.environ | {"HF_HOME": str(tmp_path / "hub")} | variables
+        env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+        env |= {"HF_HOME": str(tmp_path / "hub")} | variables
         return subprocess.run(
             [sys.executable, "-c", script], cwd=ROOT, env=env, capture_output=True, text=True
         )
