@@ -19,7 +19,7 @@ from training.families.family import (
 )
 
 FEATURES = "efficientnet_lite0.ra_in1k"
-PARTS = ("alignment", "mixing", "warmup", "anchor", "patches", "repulsion", "adversary", "muon")
+PARTS = ("alignment", "mixing", "warmup", "anchor", "patches", "repulsion", "adversary", "labels", "muon")
 WIDTH = 256
 MOST_ANCHORS = 512
 FEWEST_IMAGES = 5  # One more than a latent lies among.

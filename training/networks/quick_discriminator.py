@@ -43,11 +43,18 @@ class Head(nn.Module):
     def standardised(self, x: Tensor) -> Tensor:
         return torch.addcmul((-self.mean * self.gain).to(x.dtype), x, self.gain.to(x.dtype))
 
-    def forward(self, x: Tensor, c: Tensor | None) -> Tensor:
+    def trunk(self, x: Tensor) -> Tensor:
         for index, (layer, scale, bias) in enumerate(zip(self.layers, self.scales, self.biases, strict=True)):
             x = layer(x) if index else layer(x) + self.position.to(x.dtype).permute(2, 0, 1)
             x = F.leaky_relu(F.batch_norm(x, None, None, scale, bias, training=True), LEAK)
-        whole = self.whole(x).float().mean((2, 3))
+        return x
+
+    def of_the_whole(self, x: Tensor) -> Tensor:
+        """From the trunk's map: a logit, and then the evidence for each value of the label."""
+        return self.whole(x).float().mean((2, 3))
+
+    def forward(self, x: Tensor, c: Tensor | None) -> Tensor:
+        whole = self.of_the_whole(x := self.trunk(x))
         if c is not None:  # Projection (Miyato and Koyama, ICLR 2018).
             whole = whole[:, :1] + (whole[:, 1:] * c).sum(1, keepdim=True)
         return torch.cat([self.local(x).flatten(1).float(), whole.expand(-1, WHOLE_WEIGHT)], 1)
@@ -109,6 +116,11 @@ class Discriminator(nn.Module):
         maps = maps if feature_pipe is None else [feature_pipe(x) for x in maps]
         c = self.scaled(c) if self.c_dim else None
         return torch.cat([head(x, c) for head, x in zip(self.heads, maps, strict=True)], 1)
+
+    def preference(self, maps: Sequence[Tensor], c: Tensor, other: Tensor) -> Tensor:
+        """[n]: by how much each picture suits its label `c` better than the `other` one."""
+        parts = [head.of_the_whole(head.trunk(x))[:, 1:] for head, x in zip(self.heads, maps, strict=True)]
+        return (torch.stack(parts).mean(0) * (self.scaled(c) - self.scaled(other))).sum(1)
 
     def forward(
         self, img: Tensor, c: Tensor | None, feature_pipe: Callable[[Tensor], Tensor] | None = None

@@ -33,6 +33,7 @@ LOSSES = {
     "Loss/G/anchor": "Error in redrawing the photos",
     "Loss/G/patches": "Distance to the most similar real patches",
     "Loss/G/repulsion": "Nearness to the photos",
+    "Loss/G/labels": "Mismatch with the label",
     "Timing/sec_per_kimg": "Seconds per kimg",
 }
 #: Scores that differ in one of these cannot be compared, and get lines of their own.

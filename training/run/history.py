@@ -16,7 +16,7 @@ UNRANKED = ("memorization", "ppl")  # An untrained or a collapsed generator is b
 #: The statistics that Frugan's log and report have a place for. Any other is shown under its own name.
 USUAL = re.compile(
     r"(Timing|Resources|Metrics)/.*|Loss/((scores|signs)/(real|fake|holdout|gap)|(r1|pl)_penalty)"
-    r"|Loss/[GD]/(loss|reg|contrastive\w*|anchor|patches|repulsion)"
+    r"|Loss/[GD]/(loss|reg|contrastive\w*|anchor|patches|repulsion|labels)"
     r"|Progress/(tick|kimg|augment|overfit_p|eta|(dani|diffusion)_T|(mean_)?reject_N|nonfinite_steps)"
 )
 

@@ -14,7 +14,7 @@ from training.loss.quick.bank import Bank, choose_anchors
 from training.networks.quick_generator import FLOW, LOOK, SHAPE, jittered
 
 WARM_ITERATIONS = 400
-WEIGHTS = {"adversary": 0.12, "anchor": 1, "patches": 1, "repulsion": 3}
+WEIGHTS = {"adversary": 0.12, "anchor": 1, "patches": 1, "repulsion": 3, "labels": 0.3}
 FULL_ANCHOR_FROM = 80  # Photos. With fewer, each is seen so often that its neighbours would become copies.
 PIXEL_WEIGHT = 2  # In the anchor, beside its features.
 ALIGNING_SIDE, ALIGNING_TAPS = 224, (3, 4)
@@ -123,6 +123,9 @@ class QuickLoss(GANLoss):
             "patches": bank.patch_errors(fake_maps, batch.fake_c),
             "repulsion": bank.nearness(fake, fake_maps[-1]),
         }
+        if G.c_dim and self._weights["labels"]:
+            terms["labels"], d_labels = self._label_errors(fake_maps, batch.fake_c)
+            d_loss = d_loss + d_labels.mean()
         weights = self._weights
         g_loss = sum(
             (weights[name] * term.mean() for name, term in terms.items()), weights["adversary"] * adversarial
@@ -151,6 +154,16 @@ class QuickLoss(GANLoss):
         finally:
             self._judged.clear()
         return g_loss, d_loss, g_report | d_report
+
+    def _label_errors(self, fake_maps: Sequence[Tensor], fake_c: Tensor) -> tuple[Tensor, Tensor]:
+        """G's and D's. A blend of photos can lose what marks their class, if each has it in another place."""
+        count = len(fake_c)
+        real, other = torch.randint(len(self.codes), (2, 2 * count), device=fake_c.device)
+        maps = [torch.cat(pair) for pair in zip(fake_maps, self.bank.maps(real[:count]), strict=True)]
+        c, other_c = torch.cat([fake_c, self.bank.labels[real[:count]]]), self.bank.labels[other]
+        # Reals and fakes share the batch's statistics, so that G cannot hide what all its samples lack.
+        errors = F.relu(1 - self.D.preference(maps, c, other_c)) * (c != other_c).any(1)
+        return errors[:count], errors[count:]
 
     def _anchors(self, count: int) -> tuple[Tensor, Tensor, Tensor]:
         """Indices of photos, their codes with noise, and their labels."""
