@@ -18,7 +18,6 @@ from frugan.inference import options
 )
 @click.option(
     "--projected-w",
-    "--projected_w",
     type=UserPath(exists=True, dir_okay=False),
     help="Instead of seeds, the codes that projector.py saved. Each gives projNN.png.",
 )

@@ -47,6 +47,13 @@ class Command(_Program):
     """Use as `@click.command(cls=Command)`: bad input ends in one line on standard error."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        # Other code bases write flags such as --noise_sd.
+        known = {name.replace("-", "_"): name for param in self.params for name in param.opts}
+        parts = (argument.partition("=") for argument in args)
+        args = [
+            (known.get(name.replace("-", "_"), name) if name[:2] == "--" else name) + "".join(rest)
+            for name, *rest in parts
+        ]
         try:
             return super().parse_args(ctx, args)
         except click.UsageError as error:

@@ -52,7 +52,10 @@ def test_the_length_is_recorded_kept_through_a_stop_and_extended(tmp_path, monke
     invoke("train", *TINY, "--compile=off", "--minutes=10", "--run-dir=timed", ok=False)
     assert options(tmp_path / "timed")["total_kimg"] == 0.044  # Eleven iterations of 50 s.
     assert "--minutes=20" in invoke("train", *TINY, "--compile=off", "--minutes=10", "--run-dir=timed").stdout
-    assert "roughly 9m 10s" in invoke("train", *TINY, "--compile=off", "--kimg=0.044", "--run-dir=counted").stdout
+    assert (
+        "roughly 9m 10s"
+        in invoke("train", *TINY, "--compile=off", "--kimg=0.044", "--run-dir=counted").stdout
+    )
     assert_same_state(tmp_path / "timed", tmp_path / "counted")
     invoke("train", "--resume=timed", "--minutes=3")
     assert 0.09 < options(tmp_path / "timed")["total_kimg"] <= 0.044 + 0.068

@@ -62,3 +62,15 @@ def test_data_can_be_an_address(tmp_path, monkeypatch):
         for kimg in (0.002, 0.004):
             invoke("train", f"--data={url}?token=hidden", *flags, f"--kimg={kimg}")
     assert len(requests) == 1 and "hidden" not in (tmp_path / "run/training_options.json").read_text()
+
+
+def test_a_large_photo_is_decoded_once(tmp_path):
+    dataset = ImageFolderDataset(photos(tmp_path / "photos", (1200, 900), count=1), 32, xflip=True)
+    first = dataset.image(0)
+    (tmp_path / "photos/0.jpg").unlink()
+    assert np.array_equal(dataset.image(1), first[:, :, ::-1])
+
+
+def test_flags_may_have_underscores(tmp_path):
+    flags = [f"--data={photos(tmp_path / 'my_photos', (32, 32))}", "--cfg", "fastgan", "--aug=dani", "-n"]
+    assert '"sigma": 0.25' in invoke("train", *flags, "--d_pos", "first", "--noise_sd=0.25").stdout

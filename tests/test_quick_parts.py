@@ -192,3 +192,17 @@ def test_the_game_compiles():
     set_p(trainer, 0.5)
     trainer.begin(*random_batch(trainer))
     assert compile_phase(trainer, phase_named(trainer, "GDmain")) is None
+
+
+def test_the_label_term_falls_once_d_has_learned_the_classes():
+    loss = trainer_for(**QUICK, label_dim=2, cmax=16).loss
+    for level in loss.bank.levels:
+        level.cells.normal_().add_(loss.bank.labels[:, :1] - 0.5)
+    indices, optimiser = torch.arange(8), torch.optim.Adam(loss.D.requires_grad_().parameters(), 0.01)
+    maps, c = loss.bank.maps(indices), loss.bank.labels[indices]
+    for _ in range(20):
+        optimiser.zero_grad()
+        loss._label_errors(maps, c)[1].mean().backward()
+        optimiser.step()
+    right, wrong = (sum(loss._label_errors(maps, label)[0].sum() for _ in range(4)) for label in (c, 1 - c))
+    assert right < 0.2 * wrong

@@ -22,6 +22,8 @@ from training.data.parallel import parallel_map
 from training.data.transforms import center_crop, largest_part
 
 MAX_DEFAULT_RESOLUTION = 1024
+# A start reads each image several times, and a phone's photo takes a third of a second to decode.
+REMEMBERED_FROM_PIXELS, REMEMBERED_BYTES = 2**20, 2**28
 
 Indices = Sequence[int] | np.ndarray
 
@@ -57,7 +59,7 @@ class ImageFolderDataset:
         self._files = open_images(path, keep_samples, unfiltered)
         self.path = self._files.path
         self.name = printable(self.path.resolve().name if self.path.is_dir() else self.path.stem)
-        self.xflip = xflip
+        self.xflip, self._remembered = xflip, dict[tuple[str, Size], np.ndarray]()
         self.left_out_any = bool(self._files.own_output or self._files.repeats)
 
         self._facts, self._faults = (survey.inspect if verify else survey.glance)(self._files)
@@ -123,11 +125,15 @@ class ImageFolderDataset:
     def image(self, index: int) -> np.ndarray:
         """uint8 [C, H, W], as a read-only view. Safe to call from several threads."""
         name = self._names[self._positions([index])[0]]
-        try:
-            image = decode(open_image(self._files.read(name)), self.num_channels, self.value_range)
-        except Exception as error:  # Decoders raise errors of every type on damaged files.
-            raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
-        pixels = np.atleast_3d(np.asarray(center_crop(image, self.size)))
+        if (pixels := self._remembered.get((name, self.size))) is None:
+            try:
+                image = decode(open_image(self._files.read(name)), self.num_channels, self.value_range)
+            except Exception as error:  # Decoders raise errors of every type on damaged files.
+                raise UserError(f"cannot read {printable(name)} in {self.path}: {explain(error)}") from error
+            pixels = np.atleast_3d(np.asarray(center_crop(image, self.size)))
+            has_room = (len(self._remembered) + 1) * pixels.nbytes <= REMEMBERED_BYTES
+            if has_room and image.width * image.height >= REMEMBERED_FROM_PIXELS:
+                self._remembered[name, self.size] = pixels
         return (pixels[:, ::-1] if index >= self.num_originals else pixels).transpose(2, 0, 1)
 
     def images(self, indices: Indices) -> np.ndarray:

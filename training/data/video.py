@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import zipfile
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -42,6 +43,8 @@ def frames_of(video: Path) -> Path:
 def _sampled(video: Path) -> Iterator[tuple[float, Image.Image]]:
     """Upright, with square pixels, and spread over the whole length."""
     import imageio_ffmpeg
+
+    logging.getLogger("imageio_ffmpeg").setLevel(logging.ERROR)  # It would warn of each change of size.
 
     def reading(*filters: str) -> Generator[Any, None, None]:
         output = ["-vf", ",".join(filters)]
