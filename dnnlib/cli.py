@@ -48,7 +48,7 @@ class Command(_Program):
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         # Other code bases write flags such as --noise_sd.
-        known = {name.replace("-", "_"): name for param in self.params for name in param.opts}
+        known = {name.replace("-", "_"): name for param in self.get_params(ctx) for name in param.opts}
         parts = (argument.partition("=") for argument in args)
         args = [
             (known.get(name.replace("-", "_"), name) if name[:2] == "--" else name) + "".join(rest)

@@ -58,7 +58,7 @@ def try_lock(folder: Path, name: str) -> ExitStack | None:
         raise UserError(f"cannot write {folder}: {error.strerror}") from error
     held = ExitStack()
     try:
-        held.enter_context(filelock.FileLock(folder / name, blocking=False))
+        held.enter_context(filelock.FileLock(folder / name, timeout=0))
     except filelock.Timeout:
         return None
     except (OSError, NotImplementedError) as error:

@@ -1,6 +1,7 @@
 """Whole iterations: on the meta device, against a plain loop, and compiled."""
 
 import copy
+import uuid
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from benchmarks.synthetic import random_batch
 from tests.builders import PROJECTED, gradient_of, phase_named, set_p, trainer_for
 from tests.helpers import relative_error
+from torch_utils.compiled import compile_module
 from torch_utils.ops import cpu_conv
 from training.loss.insgen import ContrastiveHead
 from training.step import acceleration
@@ -177,3 +179,14 @@ def test_compiled_gradients_match_eager_ones(name):
 )
 def test_compiled_gradients_match_eager_ones_on_the_other_backbones(backbone, name):
     assert compiled_error(name, **BACKBONES[backbone]) < 1e-3
+
+
+def test_a_later_start_loads_a_phase_with_its_constants(monkeypatch):
+    class Mixing(torch.nn.Linear):
+        def forward(self, x):
+            return [super().forward(x) * torch.tensor([[1.0, 2, 3], [4, 5, 6]]) + torch.tensor([7.0, 8, 9])]
+
+    module, x, name = Mixing(3, 3), torch.randn(2, 3), uuid.uuid4().hex
+    compile_module(module, [x], name)
+    monkeypatch.setattr("torch_utils.compiled.traced", None)
+    torch.testing.assert_close(compile_module(module, [x], name)(x)[0], module(x)[0])

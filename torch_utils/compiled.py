@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from dnnlib import UserError, atomic_path
 from torch_utils.ops import cpu_conv
 
 INDUCTOR_OPTIONS: dict[str, Any] = {
@@ -25,8 +26,11 @@ CPU_OPTIONS = {
     "size_asserts": False,  # Shapes never change. A GPU keeps them, since a graph's replay skips them anyway.
     "cpp.enable_floating_point_contract_flag": "fast",  # Fused multiply-adds, as in PyTorch's own kernels.
 }
-# Tuning while compiling feeds the kernels random numbers, from which they would compute wild indices.
-GPU_OPTIONS = {"triton.autotune_at_compile_time": False}
+GPU_OPTIONS = {
+    # Tuning while compiling feeds the kernels random numbers, from which they would compute wild indices.
+    "triton.autotune_at_compile_time": False,
+    "triton.mix_order_reduction": False,  # In torch 2.14 it fails an assertion on StyleGAN2's phases.
+}
 
 
 def compile_module(
@@ -44,30 +48,52 @@ def compile_module(
 
     tensors = tensors_of(module)
     options = options_for(tensors[0].device)
-    saved = identity and Path(cache_dir(), "frugan", identity)
-    compiled = None
+    saved = Path(cache_dir(), "frugan", identity) if identity else None
+    compiled, constants = None, []
     if saved and saved.exists():
         with suppress(Exception), config.patch(options):  # A damaged entry is made again.
+            constants = torch.load(saved.with_suffix(".constants"), weights_only=True)
             compiled = CompiledArtifact.load(path=str(saved))
     if compiled is None:
-        graph = traced(module, example)
+        constants = _take_constants(graph := traced(module, example))
         with torch.no_grad():
             compiled = standalone_compile(
                 graph,
-                [*tensors, *example],
+                [*constants, *tensors, *example],
                 dynamic_shapes="from_example_inputs",
                 options={"config_patches": options},
             )
         if saved:
-            with suppress(OSError, RuntimeError):  # The disk may be full, or the cache turned off.
+            with suppress(OSError, RuntimeError, UserError):  # The disk may be full, or the cache turned off.
                 saved.parent.mkdir(exist_ok=True)
+                with atomic_path(saved.with_suffix(".constants")) as partial:
+                    torch.save(constants, partial)
                 compiled.save(path=str(saved))
 
     @torch.no_grad()
     def call(*inputs: Tensor) -> Sequence[Tensor]:
-        return compiled(*tensors, *inputs)
+        return compiled(*constants, *tensors, *inputs)
 
     return call
+
+
+def _take_constants(module: GraphModule) -> list[Tensor]:
+    """They become the graph's first inputs. A saved artifact would expect them there, but not hold them."""
+    graph, constants = module.graph, []
+    first_input = next(iter(graph.nodes))
+    for node in graph.find_nodes(op="get_attr"):
+        constants.append(getattr(module, node.target))
+        with graph.inserting_before(first_input):
+            taken = graph.placeholder(f"constant{len(constants)}")
+        taken.meta["val"] = first_input.meta["val"].fake_mode.from_tensor(constants[-1], static_shapes=True)
+        node.replace_all_uses_with(taken)
+        graph.erase_node(node)
+    for node in graph.find_nodes(op="call_function", target=torch.ops.aten.lift_fresh_copy.default):
+        node.target = torch.ops.aten.clone.default
+    for name, _ in list(module.named_buffers(remove_duplicate=False)):
+        delattr(module, name)
+    module.recompile()
+    return constants
 
 
 def tensors_of(module: nn.Module) -> list[Tensor]:

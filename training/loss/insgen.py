@@ -33,7 +33,8 @@ class ContrastiveHead(nn.Module):
 
     def forward(self, query_features: Tensor, key_features: Tensor) -> Tensor:
         """Each sample's InfoNCE loss. The momentum copy moves at every call."""
-        follow(self.momentum, self.live, MOMENTUM)
+        for slow, live in zip(self.momentum.parameters(), self.live.parameters(), strict=True):
+            slow.lerp_(live.detach(), 1 - MOMENTUM)  # Inductor makes a host tensor for the `_foreach` form.
         queries = F.normalize(self.live(query_features))
         positive = (queries * self.key(key_features)).sum(1, keepdim=True)
         negatives = F.linear(queries, self.queue.clone())  # The queue changes before the backward pass.
