@@ -31,7 +31,7 @@ test-versions: test-on-lowest-direct test-on-highest
 
 test-on-%: install
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venvs/$*
+	$(BIN)/uv venv --quiet --seed --allow-existing --python $(BIN)/python .venvs/$*
 	$(BIN)/uv pip install --quiet --python .venvs/$* --upgrade --resolution $* --extra onnx --extra lsun -r pyproject.toml
 	$(BIN)/uv pip install --quiet --python .venvs/$* --editable ".[dev]"
 	.venvs/$*/bin/python train.py --version
