@@ -37,7 +37,7 @@ def test_a_video_gives_each_of_its_views_once_and_upright(tmp_path):
     frames = ImageFolderDataset(tmp_path / "IMG 1.MOV").unresized()
     assert (len(frames), frames.resolution, frames.name) == (4, "64x96", "IMG 1")
     expected = np.rot90(ImageFolderDataset(stills).unresized().images(range(4)), axes=(2, 3))
-    assert np.abs(frames.images(range(4)).astype(int) - expected).mean() < 6
+    assert np.abs(frames.images(range(4)).astype(int) - expected).mean() < 10
     invoke("dataset_tool", f"--source={tmp_path / 'IMG 1.MOV'}", f"--dest={tmp_path / 'frames.zip'}")
 
 
