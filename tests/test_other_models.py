@@ -3,6 +3,7 @@
 import argparse
 import copy
 import pickle
+import pickletools
 import tarfile
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 import legacy
+from dnnlib import UserError
 from tests.helpers import invoke, reference_file, refusal, relative_error
 from tests.model_helpers import grey_error, saved_fastgan, saved_stylegan2, seed_z
 from tests.test_shapes import photos
@@ -122,3 +124,18 @@ def test_what_cannot_be_opened_is_named(files, tmp_path):
     with path.open("r+b") as file:
         file.truncate(5 * 2**30)
     assert "past the limit" in refusal("generate", f"--network={path}", "--seeds=0", f"--outdir={tmp_path}")
+
+
+@pytest.mark.parametrize("name", ["tensorflow-skyflynil", "dani-fastgan"])
+def test_a_changed_number_gives_a_model_or_one_line(files, tmp_path, name):
+    whole, path = (files / f"{name}.pkl").read_bytes(), tmp_path / "model.pkl"
+    numbers = [place + 1 for op, _, place in pickletools.genops(whole) if op.name == "BININT1"]
+    random, refused = np.random.default_rng(0), 0
+    for place in random.choice(numbers, 25):
+        path.write_bytes(whole[:place] + bytes([random.choice([0, 2, 255])]) + whole[place + 1 :])
+        try:
+            load_networks(path, ["G_ema"])
+        except UserError as error:
+            refused += 1
+            assert "\n" not in str(error)
+    assert refused

@@ -25,7 +25,7 @@ from training.step.trainer import Trainer
 
 # How often a phase must run on a GPU to repay its compilation, and how long a run with each iteration in it.
 GPU_BREAK_EVEN_RUNS = 5000
-BREAK_EVEN_MINUTES = {"cpu": 10, "cuda": 20}
+BREAK_EVEN_MINUTES = {"cpu": 15, "cuda": 20}
 
 
 def tune_backend(config: Config) -> None:
