@@ -3,9 +3,10 @@
 Distances count in units of the training set's spacing, so no threshold depends on what the images show.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,6 +36,12 @@ def thumbnails(images: Tensor) -> Tensor:
 
 def mirrored(rows: Tensor) -> Tensor:
     return rows.unflatten(1, (-1, SIDE)).flip(2).flatten(1)
+
+
+def searched_thumbnails(batches: Iterable[Any]) -> Tensor:
+    """From batches of uint8 training images, the `reals` of a pixel search: all, then their mirror images."""
+    small = torch.cat([thumbnails(torch.as_tensor(images)) for images in batches])
+    return torch.cat([small, mirrored(small)])
 
 
 def _resampled(rows: Tensor, settings: list[tuple[float, float, float]]) -> Tensor:

@@ -33,9 +33,8 @@ class CopyFilter:
             images = trained.open_if_at(data) or ImageFolderDataset(
                 data, size_of(G).resolution, num_channels=G.img_channels, value_range=trained.value_range
             )
-        chunks = (torch.from_numpy(images.images(chunk)) for chunk in batches(range(len(images)), CHUNK))
-        small = torch.cat(list(map(likeness.thumbnails, chunks)))
-        self.reals, self.passed_over = torch.cat([small, likeness.mirrored(small)]), 0
+        chunks = map(images.images, batches(range(len(images)), CHUNK))
+        self.reals, self.passed_over = likeness.searched_thumbnails(chunks), 0
         if (spacing := PIXELS.spacing(self.reals)) is None:
             raise UserError("--no-copies needs training images that differ, and these are all one picture")
         self.spacing = spacing

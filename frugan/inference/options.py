@@ -35,7 +35,9 @@ class NumberList(click.ParamType):
 
 
 network = click.option(
-    "--network", required=True, help="Snapshot, run folder, NVIDIA .pkl, URL or short name such as ffhq256."
+    "--network",
+    required=True,
+    help="Snapshot, run folder, .pkl or .pt file, URL or short name such as ffhq256.",
 )
 outdir = click.option(
     "--outdir",

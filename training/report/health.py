@@ -32,9 +32,9 @@ class Examiner:
     def __init__(self, dataset: ImageFolderDataset, grid: SampleGrid) -> None:
         self.dataset = dataset
         self.searched = torch.arange(dataset.num_originals)[:: -(-dataset.num_originals // MOST_SEARCHED)]
-        chunks = (torch.from_numpy(dataset.images(chunk.numpy())) for chunk in self.searched.split(CHUNK))
-        small = torch.cat(list(map(likeness.thumbnails, chunks)))
-        self.reals = torch.cat([small, likeness.mirrored(small)])
+        chunks = (dataset.images(chunk.numpy()) for chunk in self.searched.split(CHUNK))
+        self.reals = likeness.searched_thumbnails(chunks)
+        small = self.reals[: len(self.searched)]
         self.spacing = PIXELS.spacing(self.reals)
         peers = small[:: -(-len(small) // len(grid.z))]  # No more than there are samples.
         self.peers, self.spread, self.crowding = len(peers), PIXELS.spread(small), PIXELS.crowding(peers)
