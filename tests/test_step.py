@@ -1,9 +1,11 @@
 """Whole iterations: on the meta device, against a plain loop, and compiled."""
 
 import copy
+import gc
 import uuid
 
 import pytest
+import sympy
 import torch
 import torch.nn.functional as F
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -190,3 +192,14 @@ def test_a_later_start_loads_a_phase_with_its_constants(monkeypatch):
     compile_module(module, [x], name)
     monkeypatch.setattr("torch_utils.compiled.traced", None)
     torch.testing.assert_close(compile_module(module, [x], name)(x)[0], module(x)[0])
+
+
+def test_a_failed_compilation_leaves_the_collector_and_sympy_as_they_were():
+    class Broken(torch.nn.Linear):
+        def forward(self, x):
+            raise ValueError("broken")
+
+    with pytest.raises(ValueError, match="broken"):
+        compile_module(Broken(1, 1), [torch.ones(1)])
+    assert gc.isenabled()
+    assert sympy.simplify("sin(x)**2 + cos(x)**2") == 1

@@ -1,9 +1,11 @@
 """Compile a module whose forward pass takes gradients itself."""
 
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +35,24 @@ GPU_OPTIONS = {
 }
 
 
+@contextmanager
+def _hurried() -> Iterator[None]:
+    """Inductor writes the same kernels without two things that take a third of its time.
+
+    The collector keeps walking graphs that stay alive. And each index is handed to `sympy.simplify`,
+    though with static shapes it is a sum of terms that cannot be simpler.
+    """
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        with mock.patch("sympy.simplify", lambda expression, **_: expression):
+            yield
+    finally:
+        if collecting:
+            gc.enable()
+
+
+@_hurried()
 def compile_module(
     module: nn.Module, example: Sequence[Tensor], identity: str | None = None
 ) -> Callable[..., Sequence[Tensor]]:

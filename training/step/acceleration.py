@@ -71,8 +71,6 @@ def accelerate(trainer: Trainer, say: Callable[[str], None]) -> None:
 
 def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     """Returns what went wrong, if anything did."""
-    with checks.trial(trainer, optimising=False):
-        phase.eager(*phase.rounds[0])  # Our kernels are admitted on their first call, which is not traced.
 
     def way(gradient: Callable[..., Sequence[Tensor]]) -> checks.Way:
         def run() -> checks.Tensors:
@@ -84,7 +82,9 @@ def compile_phase(trainer: Trainer, phase: PhaseStep) -> str | None:
     def build() -> None:
         phase.gradient = compile_module(phase.eager, phase.rounds[0], identity(trainer, phase.name))
 
-    if problem := _attempt(build) or _check(checks.Reference(trainer, way(phase.eager)), way(phase.gradient)):
+    reference = checks.Reference(trainer, way(phase.eager))
+    reference.draw_first()  # Our kernels are admitted on their first call, which must not be traced.
+    if problem := _attempt(build) or _check(reference, way(phase.gradient)):
         phase.gradient = phase.eager
     return problem
 

@@ -62,6 +62,11 @@ class Reference:
         self._draws, self._strengths = DRAWS, _strengths(trainer)
         self._recorded: dict[tuple[int, bool], Tensors] = {}
 
+    def draw_first(self) -> None:
+        """Run the plain way now, for the first comparison."""
+        with trial(self.trainer, self.optimising) as self._restart:
+            self._recorded[0, False] = self._expected(0)
+
     def record(self) -> None:
         """For a way that replays the same kernels, and will leave this one no memory to run in."""
         self._draws, self._strengths = RECORDED_DRAWS, {}
