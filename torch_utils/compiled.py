@@ -37,7 +37,7 @@ GPU_OPTIONS = {
 
 @contextmanager
 def _hurried() -> Iterator[None]:
-    """Inductor writes the same kernels without two things that take a third of its time.
+    """Inductor writes the same kernels without two things that take over a quarter of the time.
 
     The collector keeps walking graphs that stay alive. And each index is handed to `sympy.simplify`,
     though with static shapes it is a sum of terms that cannot be simpler.

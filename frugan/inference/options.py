@@ -34,11 +34,8 @@ class NumberList(click.ParamType):
         return tuple(numbers)
 
 
-network = click.option(
-    "--network",
-    required=True,
-    help="Snapshot, run folder, .pkl or .pt file, URL or short name such as ffhq256.",
-)
+NETWORK_HELP = "Snapshot, run folder, .pkl or .pt file, URL or short name such as ffhq256."
+network = click.option("--network", required=True, help=NETWORK_HELP)
 outdir = click.option(
     "--outdir",
     required=True,

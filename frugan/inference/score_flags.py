@@ -9,9 +9,7 @@ from frugan.inference import options
 from metrics.registry import BATCH_SIZE, DINOV2_SIZES
 
 OPTIONS = [
-    click.option(
-        "--network", help="Snapshot, run folder, .pkl or .pt file, URL or short name such as ffhq256."
-    ),
+    click.option("--network", help=options.NETWORK_HELP),
     click.option("--generated", metavar="DIR|ZIP", help="Images to score, in place of a network."),
     click.option("--data", metavar="DIR|ZIP", help="The reference set.  [default: the whole training set]"),
     click.option(
